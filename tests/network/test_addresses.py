@@ -1,11 +1,8 @@
 """Who can reach a server: socket files, loopback, TLS and tokens. Nothing here leaves the machine."""
 
 import os
-import shlex
-import shutil
 import socket
 import stat
-import subprocess
 import traceback
 from pathlib import Path
 from unittest.mock import Mock
@@ -15,7 +12,7 @@ import pytest
 import blobflow as bf
 from blobflow.network import transport
 from blobflow.network.addresses import parse_address
-from support.network import with_queue
+from support.network import self_signed, with_queue
 
 grpc = pytest.importorskip("grpc")
 TOKEN = "correct-horse-battery-staple"
@@ -35,15 +32,7 @@ def path(address):
 @pytest.fixture(scope="module")
 def tls(tmp_path_factory):
     """Two certificates for localhost, each with its key."""
-    if not shutil.which("openssl"):
-        pytest.skip("it needs the openssl command")
-    folder = tmp_path_factory.mktemp("tls")
-    pairs = [{"certificate": folder / f"{i}.crt", "key": folder / f"{i}.key"} for i in range(2)]
-    request = shlex.split("openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost")
-    for pair in pairs:
-        files = ["-addext", "subjectAltName=DNS:localhost", "-keyout", pair["key"], "-out", pair["certificate"]]
-        subprocess.run([*request, *files], check=True, capture_output=True)
-    return pairs
+    return [self_signed(tmp_path_factory.mktemp("tls")) for _ in range(2)]
 
 
 def passes(ws, address, **keywords):
@@ -165,7 +154,7 @@ def test_bad_tls_files_are_named(ws, tls):
     certificate, key = tls[0].values()
     for keywords, cause in [
         ({"certificate": certificate}, "both a certificate and its key"),
-        ({"certificate": certificate, "key": tls[1]["key"]}, "1.key is not the key of"),
+        ({"certificate": certificate, "key": tls[1]["key"]}, "key.pem is not the key of"),
         ({"certificate": key, "key": certificate}, "holds no certificate"),
         ({"certificate": certificate, "key": "missing.pem"}, "cannot read the key missing.pem"),
         ({"certificate": certificate, "key": key.read_text()}, "not its contents$"),

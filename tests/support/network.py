@@ -1,8 +1,13 @@
 """What the tests of queues between processes share."""
 
 import contextlib
+import shlex
+import shutil
 import socket
+import subprocess
 import threading
+
+import pytest
 
 import blobflow as bf
 
@@ -14,6 +19,17 @@ def with_queue(capacity=100, num_blobs=1, name="q"):
     net.CreateBlobsQueue(capacity=capacity, num_blobs=num_blobs, name=name)
     ws.run(net)
     return ws
+
+
+def self_signed(folder):
+    """Makes a certificate for localhost, and its key."""
+    if not shutil.which("openssl"):
+        pytest.skip("it needs the openssl command")
+    pair = {"certificate": folder / "cert.pem", "key": folder / "key.pem"}
+    request = shlex.split("openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost")
+    files = ["-addext", "subjectAltName=DNS:localhost", "-keyout", pair["key"], "-out", pair["certificate"]]
+    subprocess.run([*request, *files], check=True, capture_output=True)
+    return pair
 
 
 def described(blob):

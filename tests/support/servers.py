@@ -4,6 +4,7 @@ import hashlib
 import http.client
 import http.server
 import re
+import ssl
 import tarfile
 import threading
 from collections.abc import Callable
@@ -27,10 +28,14 @@ class Server(http.server.ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self, upstream=None):
+    def __init__(self, upstream=None, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.url = upstream, f"http://127.0.0.1:{self.server_port}"
-        self.files, self.requests, self.sent = {}, [], []
+        if tls:
+            (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(tls["certificate"], tls["key"])
+            self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+            self.url = f"https://localhost:{self.server_port}"
+        self.files, self.requests, self.sent, self.error_headers = {}, [], [], {}
         self.fault = lambda request: None
         self.has_ranges = self.has_tags = self.has_lengths = True
         self.closing = threading.Event()
@@ -118,7 +123,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         server.requests.append((self.command, self.path, self.headers))
         fault = server.fault(self)
         if isinstance(fault, int):
-            status, headers, body = fault, {}, b""
+            status, headers, body = fault, server.error_headers, b""
         elif fault and "/" in fault:
             status, headers, body = 302, {"Location": fault}, b""
         else:

@@ -20,7 +20,7 @@ from blobflow.readers.formats.detection.shards import check_complete, table_part
 from blobflow.readers.formats.images.image_folder import warn_of_passed_over
 from blobflow.readers.formats.images.listings import PassedOver, is_image, is_note
 from blobflow.readers.formats.registry import FORMATS, MARKERS, UNMARKED_FOLDER, joined
-from blobflow.readers.formats.remote.images import RemoteImages
+from blobflow.readers.formats.remote.images import ListedFiles, RemoteImages
 from blobflow.readers.io.byte_source import REQUESTS, SCHEMES, ByteSource, byte_source
 from blobflow.readers.io.remote import cache
 from blobflow.readers.io.remote.client import Missing
@@ -80,17 +80,17 @@ class RemoteSet:
             if folder.url.path.endswith("/"):
                 raise
             listed = {}
-        files = {folder.decoded(path[len(start) :]): folder.at(path, stat) for path, stat in listed.items()}
-        if not files:
+        paths = {folder.decoded(path[len(start) :]): path for path in listed}
+        if not paths:
             raise DataError(f"database {folder.name} does not exist")
-        if parts := [files[key] for key in table_parts(files)]:
+        if parts := [folder.at(paths[key], listed[paths[key]]) for key in table_parts(paths)]:
             return cls(folder.name, parts, db_type or _type_of_all(folder.name, parts), wanted)
-        keys = [key for key, file in files.items() if _is_picture(file)]
+        keys = [key for key in paths if is_image(os.fsencode(key.rpartition("/")[2]))]
         if not keys:
-            raise _no_images_error(folder.name, list(files))
-        classes = sorted({key.partition("/")[0] for key in files if "/" in key})
+            raise _no_images_error(folder.name, list(paths))
+        classes = sorted({key.partition("/")[0] for key in paths if "/" in key})
         inner = sorted((key for key in keys if "/" in key), key=_as_torchvision_sorts)
-        _warn_of_others(folder.name, list(files), len(keys) - len(inner) if inner else 0)
+        _warn_of_others(folder.name, list(paths), len(keys) - len(inner) if inner else 0)
         holders = {key.partition("/")[0] for key in inner if key.count("/") == 1}
         if splits := [name for name in classes if name not in holders and _SPLIT.fullmatch(name) and inner]:
             raise DataError(
@@ -99,7 +99,7 @@ class RemoteSet:
             )
         numbers = {name: number for number, name in enumerate(classes)}
         labels = np.array([numbers[key.partition("/")[0]] for key in inner], np.int32) if inner else None
-        pictures = [files[key] for key in inner or keys]
+        pictures = ListedFiles(folder, [paths[key] for key in inner or keys], listed)
         return cls._of_images(
             RemoteImages(folder.name, pictures, inner or keys, labels, classes * bool(inner)), pictures
         )

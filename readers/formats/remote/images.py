@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +12,31 @@ from blobflow.readers.formats.images.image_folder import MOST_BYTES, ImageFiles
 from blobflow.readers.formats.images.listings import Names
 from blobflow.readers.io.byte_source import REQUESTS
 from blobflow.readers.io.remote import cache
-from blobflow.readers.io.remote.client import Missing
+from blobflow.readers.io.remote.client import Missing, Stat
 from blobflow.readers.io.remote.file import KEY_LENGTH, Background, RemoteFile
 from blobflow.readers.stores.store import Ids, RecordIndices
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.threads.pool import in_parallel
+
+
+class ListedFiles(Sequence[RemoteFile]):
+    """Some files of a folder's listing. Each is made on demand, since a million objects would take a gigabyte."""
+
+    def __init__(self, folder: RemoteFile, paths: Sequence[str], listing: Mapping[str, Stat | None]) -> None:
+        stats = [listing[path] for path in paths]
+        self._folder, self._paths = folder, Names.of([path.encode() for path in paths])
+        self._sizes = np.array([stat.size if stat else -1 for stat in stats], np.int64)
+        self._tags = Names.of([stat.tag.encode() if stat else b"" for stat in stats])
+        self._unlisted: dict[int, RemoteFile] = {}  # a web page gives no versions, so each file keeps the one it finds
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __getitem__(self, i: Any) -> Any:
+        size, path = int(self._sizes[i]), self._paths[i].decode()
+        if size < 0:
+            return self._unlisted.get(i) or self._unlisted.setdefault(i, self._folder.at(path))
+        return self._folder.at(path, Stat(size, self._tags[i].decode()))
 
 
 class RemoteImages(ImageFiles):
@@ -45,8 +66,8 @@ class RemoteImages(ImageFiles):
         return 0
 
     def _fetch(self, i: int) -> None:
-        if 0 < self._size(i) <= MOST_BYTES:
-            self._entries[i], self._sizes[i] = self._remote[i].local_path().name, self._remote[i].size
+        if 0 < (size := self._size(i)) <= MOST_BYTES:
+            self._entries[i], self._sizes[i] = self._remote[i].local_path().name, size
 
     def _lacking(self, ids: Ids) -> list[int]:
         lacking: list[int] = ids[super().ranges(ids).sizes != self._sizes[ids]].tolist()

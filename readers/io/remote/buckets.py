@@ -67,6 +67,7 @@ def _second_copy(module: Any) -> Any:
 
 class Bucket(Client):
     def __init__(self, url: Url) -> None:
+        super().__init__()
         names = [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]
         self._scheme, self._name, self._seconds = url.scheme, url.host, stall_seconds()
         self._settings = tuple((name, os.environ[name]) for name in names)  # a change of them makes a new store
@@ -129,12 +130,15 @@ class Bucket(Client):
     def list(self, folder: Url, deep: bool) -> dict[str, Stat | None]:
         prefix = folder.path.rstrip("/") or None
         with self._requesting(folder) as (library, store):
-            found = (
-                library.list(store, prefix).collect() if deep else library.list_with_delimiter(store, prefix)["objects"]
+            pages = (
+                library.list(store, prefix, chunk_size=1000)
+                if deep
+                else [library.list_with_delimiter(store, prefix)["objects"]]
             )
+            found = {each["path"]: _stat_of(each) for page in pages for each in page}
         # Consoles mark a folder with an empty object, whose final slash the library has dropped.
-        folders = {each["path"].rpartition("/")[0] for each in found} | {prefix}
-        return {each["path"]: _stat_of(each) for each in found if each["size"] or each["path"] not in folders}
+        folders = {path.rpartition("/")[0] for path in found} | {prefix}
+        return {path: stat for path, stat in found.items() if stat.size or path not in folders}
 
 
 def _stat_of(meta: Any) -> Stat:

@@ -5,11 +5,11 @@ import glob
 import hashlib
 import os
 import posixpath
-import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import IO, Any, Self
 from urllib.parse import quote, unquote
@@ -30,6 +30,8 @@ from blobflow.runtime.threads.waiting import check_cancelled
 KEY_LENGTH = 32
 _PART_BYTES, _PARTS_AT_ONCE = 16 << 20, 8  # one connection to a bucket gives about 100 MB/s
 _LEAST_BLOCK, _MOST_BLOCK, _BLOCKS = 64 << 10, 4 << 20, 64  # a file has about so many blocks, within those sizes
+_RUN_BYTES = 2 << 20  # the most that one request takes of consecutive blocks
+_WHOLE = -1  # in place of a block's number
 _MANY_NAMES = 64  # in braces, whose sizes one listing then gives sooner than a request for each
 
 
@@ -65,8 +67,7 @@ class RemoteFile(ByteSource):
     def __init__(self, url: Url, policy: UrlPolicy, client: Client, stat: Stat | None = None) -> None:
         self.url, self.name, self._policy, self._client = url, str(url), policy, client
         self._stats = [stat] if stat else []  # the first counts, if several threads have asked at once
-        self._nonce = uuid.uuid4().hex if not (stat and stat.tag) else ""
-        self._asked: set[int] = set()  # the blocks that wait for a background thread
+        self._asked: dict[int, range] = {}  # for each block that is on its way, the run with which it comes
 
     @classmethod
     def of(cls, name: str, sandbox: PathSandbox) -> Self:
@@ -102,7 +103,7 @@ class RemoteFile(ByteSource):
     def identity(self) -> str:
         """It has no secret. Without a tag nothing shows that an earlier download is current, so none is reused."""
         user = self.url.userinfo.partition(":")[0]
-        facts = self.url.plain, self.url.unsigned_query, user, self.size, self.version or self._nonce
+        facts = self.url.plain, self.url.unsigned_query, user, self.size, self.version or self._client.nonce
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:KEY_LENGTH]
 
     def listing(self, deep: bool) -> dict[str, Stat | None]:
@@ -188,17 +189,50 @@ class RemoteFile(ByteSource):
     def _blocks_of(self, start: int, stop: int) -> range:
         return range(start // self._block_bytes, -(-min(stop, self.size) // self._block_bytes))
 
-    def _block(self, number: int) -> IO[bytes]:
-        start = number * self._block_bytes
-        return self._span(f"-{number}", start, min(start + self._block_bytes, self.size))
+    def _bytes_of(self, blocks: range) -> range:
+        return range(blocks.start * self._block_bytes, min(blocks.stop * self._block_bytes, self.size))
+
+    def _block(self, number: int, fill: Callable[[cache.Draft], None] | None = None) -> IO[bytes]:
+        span = self._bytes_of(range(number, number + 1))
+        return self._span(f"-{number}", span.start, span.stop, fill)
 
     def _lacking(self, blocks: Iterable[int]) -> list[int]:
         start = f"{cache.folder() / self.identity}-"
         return [number for number in blocks if not os.path.exists(f"{start}{number}")]
 
-    def _fetch_block(self, number: int) -> None:
-        self._asked.discard(number)
-        self._block(number).close()
+    def _new_runs(self, blocks: Iterable[int]) -> list[range]:
+        """Groups the blocks that are neither cached nor on their way into runs, and notes them as on their way."""
+        runs: list[range] = []
+        for number in self._lacking(number for number in blocks if number not in self._asked):
+            if runs and runs[-1].stop == number and (len(runs[-1]) + 1) * self._block_bytes <= _RUN_BYTES:
+                runs[-1] = range(runs[-1].start, number + 1)
+            else:
+                runs.append(range(number, number + 1))
+        self._asked |= {number: run for run in runs for number in run}
+        return runs
+
+    def _fetch_run(self, member: int) -> None:
+        """Downloads what is lacking of the run to which a block belongs, in one request."""
+        run = self._asked.get(member, range(0))
+        try:
+            if lacking := self._lacking(run):
+                self._block(lacking[0], partial(self._fill_run, range(lacking[0], lacking[-1] + 1))).close()
+        finally:
+            for number in run:
+                self._asked.pop(number, None)
+
+    def _fill_run(self, run: range, first: cache.Draft) -> None:
+        """The first block is stored last, so whoever else wants the run waits for that block's lock."""
+        span, size = self._bytes_of(run), self._block_bytes
+        buffer = memoryview(bytearray(len(span)))
+
+        def write(offset: int, data: Any) -> None:
+            buffer[offset : offset + len(data)] = data
+
+        self._copy(write, span.start, span)
+        for at, number in enumerate(run[1:], 1):
+            self._block(number, methodcaller("write", 0, buffer[at * size : (at + 1) * size])).close()
+        first.write(0, buffer[:size])
 
     def read_range(self, start: int, stop: int) -> bytes:
         if (stop := min(stop, self.size)) <= start:
@@ -207,43 +241,48 @@ class RemoteFile(ByteSource):
             with self.downloaded() as file:
                 file.seek(start)
                 return file.read(stop - start)
+        tail = max(_LEAST_BLOCK, 1 << (self.size - start).bit_length())
+        if tail < self.size % self._block_bytes:  # a footer, which is read of every file before the first batch
+            with self._span(f"-tail{tail}", self.size - tail, self.size) as file:
+                file.seek(start - self.size, os.SEEK_END)
+                return file.read(stop - start)
 
         def piece(number: int) -> bytes:
             first = number * self._block_bytes
             with self._block(number) as file:
                 return file.read(stop - first - file.seek(max(0, start - first)))
 
-        blocks = self._blocks_of(start, stop)
-        return b"".join(in_parallel(piece, blocks, REQUESTS) if self._lacking(blocks) else map(piece, blocks))
+        self._new_runs(blocks := self._blocks_of(start, stop))
+        runs = {self._asked.get(number): number for number in self._lacking(blocks)}
+        in_parallel(self._fetch_run, list(runs.values()), REQUESTS)
+        return b"".join(map(piece, blocks))
 
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
         self._background = Background.shared()
         if not self._is_read_in_blocks():
-            if not os.path.exists(cache.folder() / self.identity) and -1 not in self._asked:
-                self._asked.add(-1)
-                self._background.start(self._fetch_whole, [-1])
+            if not os.path.exists(cache.folder() / self.identity) and _WHOLE not in self._asked:
+                self._asked[_WHOLE] = range(0)
+                self._background.start(self._fetch_whole, [_WHOLE])
             return
         blocks = dict.fromkeys(number for span in ranges for number in self._blocks_of(*span))
-        wanted = self._lacking(number for number in blocks if number not in self._asked)
-        self._asked.update(wanted)
-        self._background.start(self._fetch_block, wanted)
+        self._background.start(self._fetch_run, [run.start for run in self._new_runs(blocks)])
 
     def _fetch_whole(self, number: int) -> None:
         try:
             self.downloaded().close()
         finally:
-            self._asked.discard(number)
+            self._asked.pop(number, None)
 
-    def _span(self, suffix: str, start: int, stop: int) -> IO[bytes]:
-        def fill(draft: cache.Draft) -> None:
+    def _span(self, suffix: str, start: int, stop: int, fill: Callable[[cache.Draft], None] | None = None) -> IO[bytes]:
+        def download(draft: cache.Draft) -> None:
             step = _PART_BYTES if self.stat.has_ranges else max(1, stop)
             parts = [range(at, min(at + step, stop)) for at in range(start, stop, step)]
-            in_parallel(partial(self._copy, draft, start), parts, _PARTS_AT_ONCE)
+            in_parallel(partial(self._copy, draft.write, start), parts, _PARTS_AT_ONCE)
 
-        return cache.entry(self.identity + suffix, stop - start, self.name, fill)
+        return cache.entry(self.identity + suffix, stop - start, self.name, fill or download)
 
-    def _copy(self, draft: cache.Draft, origin: int, part: range) -> None:
-        """Downloads a part into a draft that starts at byte `origin`. After a cut it asks only for the rest."""
+    def _copy(self, write: Callable[[int, Any], object], origin: int, part: range) -> None:
+        """Downloads a part, and writes it at offsets from byte `origin`. After a cut it asks only for the rest."""
         at = part.start
 
         def attempt() -> None:
@@ -251,7 +290,7 @@ class RemoteFile(ByteSource):
             at = at if self.stat.has_ranges and at < part.stop else part.start
             for chunk in self._client.get(self.url, self.stat, at, part.stop):
                 check_cancelled()
-                draft.write(at - origin, chunk)
+                write(at - origin, chunk)
                 at += len(chunk)
             if at != part.stop:
                 raise Transient("the reply was cut short")

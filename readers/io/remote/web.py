@@ -61,6 +61,7 @@ def _connections(process: int, proxy: str | None) -> Any:
 
 class Web(Client):
     def __init__(self, policy: UrlPolicy) -> None:
+        super().__init__()
         self._policy, self._seconds, self._proxies = policy, stall_seconds(), urllib.request.getproxies()
 
     def _sent(self, method: str, url: Url, headers: Mapping[str, str]) -> Any:
@@ -102,7 +103,8 @@ class Web(Client):
             try:
                 with _released(self._sent(method, at, headers)) as reply:
                     if reply.status in _TRANSIENT:
-                        raise Transient(f"the server replied {reply.status}")
+                        seconds = _number(reply.headers.get("Retry-After")) or 0
+                        raise Transient(f"the server replied {reply.status}", seconds)
                     if not (location := reply.get_redirect_location()):
                         yield reply, at
                         return

@@ -1,20 +1,27 @@
 """Errors, stalls, cuts and changes on the way never become data, and the cache stays within its bound."""
 
 import contextlib
+import gc
 import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import blobflow as bf
+from blobflow.readers.io.byte_source import byte_source
+from blobflow.readers.io.remote.file import RemoteFile
+from blobflow.runtime.system.sandbox import PathSandbox
+from support.network import self_signed
 from support.processes import ROOT, started
-from support.servers import all_numbers, numbers_in, shard
+from support.servers import Place, Server, all_numbers, numbers_in, shard
 
 
 def read(url, **keywords):
@@ -32,6 +39,57 @@ def test_a_failed_download_is_tried_again(place, fault, monkeypatch):
         monkeypatch.setenv("BLOBFLOW_REMOTE_TIMEOUT", "0.5")
     url, left = place.shards([10] * 3), place.server.fail(fault, path="01.tfrecord")
     assert read(url) == list(range(30)) and not left
+
+
+def test_a_server_that_asks_for_a_pause_gets_one(web, monkeypatch):
+    monkeypatch.setattr("blobflow.readers.io.remote.client._pause", (pauses := []).append)
+    url = web.shards([10])
+    for asked in ("30", "86400", "soon"):
+        web.server.error_headers["Retry-After"] = asked
+        web.server.fail(429)
+        web.put("part-00.tfrecord", shard(range(10), size=len(asked)))
+        assert read(url) == list(range(10))
+    assert list(map(int, pauses)) == [30, 60, 0]
+
+
+def remote_file(place, data):
+    place.put("a.bin", data)
+    return byte_source(url := f"{place.url}/a.bin", PathSandbox().allowing(url))
+
+
+def test_neighbouring_blocks_come_in_one_request_and_a_footer_comes_alone(place):
+    file = remote_file(place, data := random.Random(0).randbytes(8_100_000))
+    assert file.read_range(len(data) - 1, len(data)) + file.read_range(len(data) - 900, len(data) - 1) == (
+        data[-1:] + data[-900:-1]
+    )
+    file.prefetch([(1000, 700_000), (700_000, 1_500_000)])
+    assert file.read_range(500_000, 1_400_000) == data[500_000:1_400_000]
+    assert [size for _, size in place.server.sent] == [1 << 16, 12 << 17]
+
+
+@pytest.mark.parametrize("cache_mb", ["0.2", "100"])
+def test_any_ranges_are_read_from_several_threads_through_faults(web, monkeypatch, cache_mb):
+    monkeypatch.setenv("BLOBFLOW_CACHE_MB", cache_mb)
+    data = random.Random(0).randbytes(1_500_000)
+    files = [remote_file(web, data) for _ in range(2)]  # as two processes would have
+    web.server.fail("cut", None, 503, "cut", None, "cut")
+
+    def check(seed):
+        rng = random.Random(seed)
+        start, stop = sorted(rng.choice([rng.randrange(len(data)), len(data) - rng.randrange(9)]) for _ in range(2))
+        rng.choice(files).prefetch([(start // 2, start)])
+        return rng.choice(files).read_range(start, stop) == data[start:stop]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(check, range(24)))
+
+
+def test_a_folder_of_images_keeps_no_object_for_each(gs):
+    for i in range(2000):
+        gs.put(f"set/{i % 3}/{i}.jpg", b"%d" % i)
+    with bf.stream(f"{gs.url}/set/", batch_size=2, indices=[0, 1999]) as stream:
+        assert [batch["image"].tolist() for batch in stream] == [[b"0", b"998"]]
+        assert sum(type(each) is RemoteFile for each in gc.get_objects()) < 1000
 
 
 @pytest.mark.parametrize("lacking", ["has_ranges", "has_tags", "has_lengths"])
@@ -209,7 +267,7 @@ def test_credentials_may_come_from_a_profile(s3, has_keys, monkeypatch):
 
 
 _RANK = """import os, sys, torch.distributed as job, blobflow as bf
-from support.servers import all_numbers
+from support.servers import Place, Server, all_numbers
 os.environ["BLOBFLOW_CACHE"] = f"machine{os.environ['RANK']}"
 job.init_process_group("gloo")
 batches = list(bf.stream(sys.argv[1], batch_size=8, shuffle=True, shard="auto"))
@@ -245,3 +303,17 @@ def test_a_row_group_that_cannot_be_fetched_is_never_skipped(web):
     web.server.fault = lambda request: 403 if request.headers.get("Range", "").startswith("bytes=262144-") else None
     with pytest.raises(bf.DataError, match="cannot fetch .*403"):
         list(bf.stream(f"{web.url}/a.parquet", on_error="skip", batch_size=100))
+
+
+def test_https_needs_a_trusted_certificate(tmp_path, monkeypatch):
+    tls = self_signed(tmp_path)
+    with Server(tls=tls) as server:
+        url = Place(server, server.url, server.files.__setitem__).shards([10] * 3)
+        with pytest.raises(bf.DataError, match="(?s)certificate is not valid.*SSL_CERT_FILE"):
+            read(url)
+        monkeypatch.setenv("SSL_CERT_FILE", str(tls["certificate"]))
+        left = server.fail("cut", path="01.tfrecord")
+        assert read(url) == list(range(30)) and not left
+        server.fault = lambda request: url.replace("https", "http").replace("*", "00")
+        with pytest.raises(bf.DataError, match="not encrypted"):
+            read(url)
