@@ -29,6 +29,7 @@ from blobflow.streaming.outputs import decoded
 from blobflow.streaming.padding import add_padding, allow_any_length, allow_any_length_from_map, mask_of, with_masks
 from blobflow.streaming.preprocessing import Preprocessed, add_preprocessing, picture_fields
 from blobflow.streaming.sources import FieldLike, GeneratedNet, declaration_of, is_net, listed_files, write_net
+from blobflow.streaming.unsigned import add_widening, as_signed
 from blobflow.workspace.inference import infer
 from blobflow.workspace.pipeline import with_arguments
 
@@ -55,6 +56,7 @@ class StreamOptions:
     shard: object = None
     db: PathLike | None = None
     db_type: str | None = None
+    unsigned: Sequence[str] = ()  # the raw fields of uint32
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,9 @@ def prepare(source: Any, workspace: Workspace, keywords: StreamOptions) -> Prepa
     fields: Any = keywords.fields
     if fields is not None and (isinstance(fields, str | Mapping) or not hasattr(fields, "__iter__")):
         fields = [fields]
+    if fields is not None and str(keywords.db_type).lower() == "raw":
+        fields, unsigned = as_signed(fields)
+        keywords = replace(keywords, unsigned=unsigned)
     asked = None if fields is None else list({d.name: d for d in map(declaration_of, fields)}.values())
     if keywords.arguments.get("max_tokens") and len(keywords.pad) == 1:
         keywords = replace(
@@ -237,6 +242,7 @@ def _of_data_set(
         # `fields=` names results of `map` or `transform`, so read every field.
         written, maps = _write_net(source, workspace, [], keywords), False
     net, added = written.net, Preprocessed()
+    add_widening(net, keywords.unsigned)
     # A column store's dims are those of all its records.
     if not isinstance(_database_of(net, workspace).head().shards()[0], ColumnStore):
         allow_any_length(net, _sequences(keywords))
@@ -245,6 +251,7 @@ def _of_data_set(
             options["map"] = _taking_text(options["map"], written.texts)
         batch = 0 if arguments.get("batch_size") == 0 else "N"
         specs = {field.name: field.batched(batch) for field in written.fields}
+        specs |= {name: specs[name].but(dtype=np.dtype(np.int64)) for name in keywords.unsigned}
         added = add_preprocessing(net, workspace, specs, options, keywords.selection)
     for name in ROW_FIELDS.keys() & net.external_output if asked is None or maps else ():
         raise NetError(

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 
 from blobflow.proto.errors import DataError, Error
 from blobflow.proto.tensors import dtype_of
+from blobflow.runtime.ir.spec import Field
 from blobflow.tools.arguments.options import (
     PATH,
     color_option,
@@ -18,12 +20,14 @@ from blobflow.tools.arguments.options import (
     json_option,
     root_option,
     size_option,
+    split_numbers,
     split_pairs,
 )
 
 # Hints are written for nets and for Python. These say the same in this command's terms.
 _HINTS = {
     r"if its (size|length) varies, declare it ragged.*": "if its size varies, give its name to --ragged",
+    r"^list all of them in order.*": "give each in turn to --raw-field, as in --raw-field tokens=uint16:1024",
     r"with fields=": "with --field",
     r"the one in fields=": "its --dtype",
     r"Leave this one out of the fields, or declare a default.*": "Pick fields with --field, or give it a --default",
@@ -51,6 +55,18 @@ def _dtypes(context: click.Context, parameter: click.Parameter, pairs: Sequence[
         raise click.BadParameter("; ".join(filter(None, [error.message, error.hint]))) from None
 
 
+def _raw_fields(context: click.Context, parameter: click.Parameter, pairs: Sequence[str]) -> tuple[Field, ...]:
+    fields = []
+    if len(texts := split_pairs(context, parameter, pairs)) < len(pairs):
+        raise click.BadParameter("two fields have one name")
+    for name, text in texts.items():
+        kind, _, dims = text.partition(":")
+        dtype = np.dtype(kind) if kind == "uint32" else _dtypes(context, parameter, [f"{name}={kind}"])[name]
+        sizes = [click.IntRange(1, 1 << 40)(word, parameter, context) for word in split_numbers(dims)]
+        fields.append(Field(name, dtype, tuple(sizes)))
+    return tuple(fields)
+
+
 def _png(context: click.Context, parameter: click.Parameter, path: Path) -> Path:
     if path.suffix.lower() != ".png":
         raise click.BadParameter(f"{str(path)!r} does not end in .png")
@@ -67,6 +83,14 @@ _one_source = functools.partial(click.argument, nargs=-1, required=True, type=PA
 _path = _one_source("path", metavar="PATH")
 _db_type = click.option("--db-type", default="", metavar="TYPE", help="The source's format, if it is not recognised.")
 _field = click.option("--field", "names", multiple=True, metavar="NAME", help="Take only this field. May be repeated.")
+_raw_field = click.option(
+    "--raw-field",
+    "raw_fields",
+    multiple=True,
+    metavar="NAME=DTYPE[:DIMS]",
+    callback=_raw_fields,
+    help="For --db-type raw: each field of a record in turn, such as image=uint8:3x32x32.",
+)
 _image_field = click.option("--image-field", metavar="NAME", help="The field that holds the images.")
 _seed = click.option("--seed", type=int, metavar="N", help="For shuffling.  [default: 0]")
 
@@ -82,11 +106,14 @@ def _overrides(command: Callable[..., None]) -> Callable[..., None]:
         callback=functools.partial(split_pairs, may_be_empty=True),
         help="For the records that lack this field.",
     )
+    @_raw_field
     @functools.wraps(command)
-    def with_told(ragged: tuple[str, ...], default: dict[str, str], **arguments: Any) -> None:
+    def with_told(
+        ragged: tuple[str, ...], default: dict[str, str], raw_fields: tuple[Field, ...], **arguments: Any
+    ) -> None:
         from blobflow.tools.db.opening import FieldOverrides
 
-        command(overrides=FieldOverrides(ragged, default), **arguments)
+        command(overrides=FieldOverrides(ragged, default, raw_fields), **arguments)
 
     return with_told
 
@@ -124,6 +151,7 @@ def info(**arguments: Any) -> None:
 @click.option("--from", "first", type=click.IntRange(0), default=0, help="The number of the first, from 0.")
 @_db_type
 @_field
+@_raw_field
 @json_option
 @debug_option
 def head(**arguments: Any) -> None:
@@ -221,6 +249,7 @@ def convert(
 @click.option("--shuffle/--no-shuffle", default=None, help="By default a data set is shuffled, and a net decides.")
 @_seed
 @_db_type
+@_raw_field
 @root_option
 @debug_option
 def preview(**arguments: Any) -> None:

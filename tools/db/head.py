@@ -8,19 +8,22 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, counted
 from blobflow.proto.tensors import STRING, dtype_name
+from blobflow.readers.formats.parsing.base import Fields
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.values import Array
 from blobflow.streaming.preprocessing import LABEL_NAMES
-from blobflow.tools.db.opening import OpenedDataSet, header_of, locate
+from blobflow.tools.db.opening import FieldOverrides, OpenedDataSet, header_of, locate
 from blobflow.tools.output.tables import aligned, show_json
 from blobflow.tools.output.terminal import note, one_line, say, scaled
 
 _SHOWN_VALUES, _SHOWN_CHARACTERS, _SHOWN_BYTES = 8, 80, 20
 
 
-def show_head(path: str, count: int, first: int, db_type: str, names: Sequence[str], as_json: bool) -> bool:
+def show_head(
+    path: str, count: int, first: int, db_type: str, names: Sequence[str], raw_fields: Fields, as_json: bool
+) -> bool:
     """Returns whether every record could be read."""
-    opened = OpenedDataSet(locate(path, db_type, names), limit=first + count)
+    opened = OpenedDataSet(locate(path, db_type, names), FieldOverrides(raw_fields=raw_fields), first + count)
     store, rows = opened.store, list[dict[str, Any]]()
     if first >= len(store):
         note(f"{opened.location.name} has {counted(len(store), 'record')}")

@@ -19,6 +19,7 @@ from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.images.listings import is_image
 from blobflow.readers.formats.location import Location
+from blobflow.readers.formats.numpy.raw import RawFormat
 from blobflow.readers.formats.opening import open_records, wants_raw
 from blobflow.readers.formats.parsing.base import PEEKED, Fields, parsed_or_empty
 from blobflow.readers.formats.registry import DATA_SETS, check_db_type, container_of, format_of
@@ -42,6 +43,7 @@ class FieldOverrides:
 
     ragged: Sequence[str] = ()
     defaults: Mapping[str, str] = dataclasses.field(default_factory=dict)  # as they were typed
+    raw_fields: Fields = ()  # all the fields of raw records, each with the dtype in which it is stored
 
 
 class OpenedDataSet:
@@ -61,10 +63,14 @@ class OpenedDataSet:
         self.location, self._overrides = location, overrides or FieldOverrides()
         self.raw = wants_raw(location, location.wanted)
         self.store = open_records(location, limit, self.raw, counted)
-        self.parts = self.store.shards()
         if container_of(self.store).may_hold_blobs and len(self.store) and _is_saved_blob(self.store.value(0)):
             raise Unsupported(f"{location.name} holds the saved blobs of a model or a checkpoint, not a data set")
-        self.format = format_of(self.store)
+        self.format, self.raw_fields = format_of(self.store), self._overrides.raw_fields
+        if self.raw_fields and not isinstance(self.format, RawFormat):
+            raise Unsupported(f"{location.name} has fields of its own", "--raw-field goes with --db-type raw")
+        if self.raw_fields:
+            self.store, self.format = self.format.for_reader(self.store, self.raw_fields, 0)
+        self.parts = self.store.shards()
         self.classes = list(self.store.classes or self.format.classes)
 
     @cached_property
@@ -73,6 +79,7 @@ class OpenedDataSet:
         wanted, ragged, defaults = self.location.wanted, self._overrides.ragged, self._overrides.defaults
         if not defaults:
             declared = tuple(Field(name, None, ()) for name in wanted) if self.format.by_name else ()
+            declared = () if self.raw_fields else declared
             fields = self.format.fields_in(self.store, declared or None, not self.format.by_name, False, spread=True)
         elif (found := self.format.fields_with_defaults(self.store, wanted, defaults)) is not None:
             fields = found

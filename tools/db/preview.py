@@ -14,14 +14,14 @@ from blobflow.proto.files import write_whole
 from blobflow.proto.io import load_net
 from blobflow.proto.tensors import STRING
 from blobflow.readers.database import Database
-from blobflow.readers.formats.parsing.base import PEEKED
+from blobflow.readers.formats.parsing.base import PEEKED, Fields
 from blobflow.readers.stores.store import picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, Ragged
 from blobflow.runtime.system.urls import is_url
 from blobflow.streaming.sources import is_net
 from blobflow.streaming.stream import Stream, stream
-from blobflow.tools.db.opening import OpenedDataSet, locate, without_the_net
+from blobflow.tools.db.opening import FieldOverrides, OpenedDataSet, locate, without_the_net
 from blobflow.tools.db.pictures import as_colors, caption_of, image_in, label_in, picture_of
 from blobflow.tools.db.sheet import sheet_as_png
 from blobflow.tools.db.tracing import Origin, origin_of
@@ -44,6 +44,7 @@ def write_preview(
     shuffle: bool | None,
     seed: int | None,
     db_type: str,
+    raw_fields: Fields,
     root: Path,
 ) -> None:
     if size and image not in ("train", "eval"):
@@ -60,10 +61,12 @@ def write_preview(
             raise click.UsageError("give one data set, or nets; put a glob in quotes")
         else:
             source = source if root == Path() or is_url(source) else str(root.absolute() / source)
-            opened = OpenedDataSet(locate(source, db_type, ()), limit=PEEKED)
+            opened = OpenedDataSet(locate(source, db_type, ()), FieldOverrides(raw_fields=raw_fields), PEEKED)
             image_field, label_field = _shown_of(opened, image_field, label_field)
             fields = [_optional(f) if f.name == label_field else f for f in opened.fields]
-            if opened.format.by_name:  # what is wrong with other fields is not the preview's concern
+            if raw_fields:
+                fields = [{"name": field.name, "dtype": field.dtype, "dims": field.dims} for field in raw_fields]
+            elif opened.format.by_name:  # what is wrong with other fields is not the preview's concern
                 fields = [field for field in fields if field.name in (image_field, label_field)]
             keywords |= {"shuffle": shuffle is not False, "batch_size": min(count, _BATCH), "db_type": db_type or None}
             if image:

@@ -1,8 +1,10 @@
 """A net that reads a data set, as text to paste."""
 
 import io
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from google.protobuf import text_encoding, text_format
 from google.protobuf.message import Message
 
@@ -11,6 +13,7 @@ from blobflow.runtime.op.declarations import field_def, is_nameable
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.nets import ROW_FIELDS
 from blobflow.streaming.preprocessing import add_preprocessing
+from blobflow.streaming.unsigned import add_widening
 from blobflow.tools.db.opening import OpenedDataSet
 from blobflow.workspace.pipeline import set_arguments, unused_name
 
@@ -26,11 +29,14 @@ def starter_net(opened: OpenedDataSet) -> str:
     net = NetDef(name="starter")
     if location.wanted and location.is_columnar():  # the others may have other lengths
         net.var.add(name=db, kind=VarDef.DB, field=[FieldDef(name=name) for name in blobs])
-    net.var.add(name=reader, kind=VarDef.READER, field=map(field_def, fields))
+    unsigned = [field.name for field in opened.raw_fields if field.dtype == np.uint32]
+    stored = [replace(field, dtype=np.dtype(np.int32)) if field.name in unsigned else field for field in fields]
+    net.var.add(name=reader, kind=VarDef.READER, field=map(field_def, stored))
     opening = {"db": location.name, "db_type": location.db_type or None, "raw": opened.raw or None}
     set_arguments(net.op.add(type="CreateDB", output=[db]), opening)
     set_arguments(net.op.add(type="CreateReader", input=[db], output=[reader]), {"batch_size": 64, "shuffle": 1})
     net.op.add(type="Read", input=[reader], output=blobs.values())
+    add_widening(net, [blobs[name] for name in unsigned])
     specs = {blobs[field.name]: field.batched("N") for field in opened.fields if field.name in blobs}
     images = [blobs[f.name] for f in fields if f.name in opened.image_files and all(dim == 1 for dim in f.dims)]
     with Workspace("cpu") as workspace:

@@ -1,5 +1,7 @@
 """Files of bare records, and arrays that are read only when they are sliced."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -40,6 +42,55 @@ def test_raw_records_in_a_net_and_in_a_mix(tmp_path):
 def test_raw_records_need_a_layout_that_fits(tmp_path, fields, cause):
     with pytest.raises(bf.DataError, match=cause):
         bf.stream(saved(tmp_path / "a.bin", bytes(10)), db_type="raw", fields=fields)
+
+
+@pytest.mark.parametrize("dtype", ["uint32", np.uint32, np.dtype("<u4")])
+def test_raw_uint32_is_given_as_int64(dtype, tmp_path, device):
+    values = np.array([[0, 70_000], [2**31, 2**32 - 1]], "<u4")
+    path, fields = saved(tmp_path / "a.bin", values.tobytes()), [{"name": "ids", "dtype": dtype, "dims": [2]}]
+    stream = bf.stream(path, device, db_type="raw", fields=fields)
+    assert stream.specs["ids"].dtype == np.int64
+    assert rows(stream, "ids") == rows(bf.stream(stream.net), "ids") == values.tolist()
+    mapped = bf.stream(bf.mix([path]), db_type="raw", fields=fields, map=lambda sample, rng: {"y": sample["ids"] + 1})
+    assert rows(mapped, "y") == [[1, 70_001], [2**31 + 1, 2**32]]
+
+
+def test_the_commands_read_raw_records_by_a_layout(tmp_path, blobflow):
+    data = np.zeros(3, [("label", "u1"), ("ids", "<u4", 2), ("image", "u1", (3, 4, 4))])
+    data["label"], data["ids"] = [4, 5, 6], [[1, 2], [3, 2**32 - 1], [5, 6]]
+    saved(tmp_path / "0.bin", data[:1].tobytes())
+    saved(tmp_path / "1.bin", data[1:].tobytes())
+    layout = ["--raw-field", "label=uint8", "--raw-field", "ids=uint32:2", "--raw-field", "image=uint8:3x4x4"]
+
+    def db(name, *more):
+        status, out, errors = blobflow("db", name, tmp_path / "*.bin", "--db-type", "raw", *layout, *more)
+        assert status == 0, errors
+        return out
+
+    info = json.loads(db("info", "--json", "--field", "ids"))
+    assert info["records"] == 3 and [(field["name"], field["dtype"]) for field in info["fields"]] == [("ids", "int64")]
+    assert rows(bf.stream(info["net"].encode(), shuffle=False), "ids") == data["ids"].tolist()
+    assert [row["fields"]["ids"] for row in json.loads(db("head", "--json"))] == data["ids"].tolist()
+    assert "is sound: 3 records" in db("verify") and "3 images" in db("preview", "-o", tmp_path / "a.png")
+    db("convert", tmp_path / "a.lmdb", "--field", "ids", "--field", "label")
+    assert all(rows(bf.stream(tmp_path / "a.lmdb"), name) == data[name].tolist() for name in ("ids", "label"))
+
+
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        (["--db-type", "raw", "--raw-field", "x=uint8:5"], "is cut short, or has other fields"),
+        (["--db-type", "raw", "--raw-field", "x=uint8:-1"], "-1 is not in the range"),
+        (["--db-type", "raw", "--raw-field", "x=unit8"], "unknown data type"),
+        (["--db-type", "raw", "--raw-field", "x=string"], "needs a dtype of numbers"),
+        (["--db-type", "raw", "--raw-field", "x=uint8", "--raw-field", "x=int8"], "two fields have one name"),
+        (["--raw-field", "x=uint8"], "--raw-field goes with --db-type raw"),
+    ],
+)
+def test_the_commands_refuse_a_wrong_layout(options, cause, tmp_path, blobflow):
+    np.save(tmp_path / "a.npy", np.zeros(8, np.uint8))
+    status, _, errors = blobflow("db", "info", tmp_path / "a.npy", *options)
+    assert status and cause in errors
 
 
 def test_the_commands_cannot_guess_a_raw_layout(tmp_path, blobflow):
