@@ -17,8 +17,7 @@ def unnormalized(a: Tensor, is_rounded: bool) -> tuple[Tensor, Any]:
     """
     trace, node = a.tracer, a.node
     # PyTorch's exporters turn the NaNs of a row that is wholly masked into zeros.
-    drops_nan = node.kind == "where" and _is_nan_test(node.inputs[0], node.inputs[2])
-    drops_nan = drops_nan and trace.value_of(Tensor(trace, node.inputs[1])) == 0
+    drops_nan = node.kind == "where" and _replaces_nan_by_zero(*(Tensor(trace, x) for x in node.inputs))
     node = node.inputs[2] if drops_nan else node
     quotient = _source(node, "reshape") or node
     sums, last = _source(quotient, "divide", "broadcast"), (len(quotient.shape) - 1,)
@@ -38,8 +37,11 @@ def unnormalized(a: Tensor, is_rounded: bool) -> tuple[Tensor, Any]:
     return powers.reshape(a.shape), totals.reshape(*a.shape[:-1], 1)
 
 
-def _is_nan_test(test: Node, x: Node) -> bool:
-    return test.kind == "not_equal" and test.inputs == (x, x)
+def _replaces_nan_by_zero(test: Tensor, instead: Tensor, x: Tensor) -> bool:
+    value = x.tracer.value_of(instead)
+    return (
+        test.node.kind == "not_equal" and test.node.inputs == (x.node, x.node) and value is not None and not value.any()
+    )
 
 
 def _source(node: Node, *kinds: str) -> Node | None:

@@ -143,7 +143,7 @@ def test_attention_agrees_on_masked_rows_and_large_scores(precision, tolerance, 
     feeds = normal(s=(2, 9, length), v=(2, length, 24))
     feeds["s"][0, 0], feeds["s"][0, 1, 3:], feeds["s"][0, 2, 1], feeds["s"][0, 3, 2] = -np.inf, -np.inf, np.nan, np.inf
     feeds["s"][1] *= 300
-    ops.insert(0, op("ConstantFill", "", "zero", shape=[1], value=0.0))
+    ops.insert(0, op("ConstantFill", "", "zero", shape=[2, 9, length], value=0.0))
     assert_close(results(ops, feeds, precision=precision), results(ops, feeds, optimize=False), tolerance)
     assert "BatchMatMul" in launches.computed
 
