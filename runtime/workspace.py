@@ -98,6 +98,7 @@ class Workspace:
         self.blobs: Blobs = {}
         self._executor_type = Program if optimize else Interpreter
         self._executors = BoundedCache[tuple[bytes, frozenset[str] | None], Interpreter](_CACHED_NETS)
+        self._recent: tuple[object, Interpreter] | None = None  # the entry that was last found
         self._lock = new_lock()
         this = weakref.proxy(self)  # without a cycle, dropping the workspace ends its readers' threads at once
         self._shared = Shared(lambda net: this.executor(net), lambda *args: this._subnet_executor(*args), seed)
@@ -169,7 +170,7 @@ class Workspace:
             for _ in range(iterations):
                 run_plan(net_or_plan, self, names)
         else:
-            if urls := given_urls(net_or_plan):
+            if type(net_or_plan) is not NetDef and (urls := given_urls(net_or_plan)):
                 self.folder = self.folder.allowing(urls)
             executor = self.executor(as_net(net_or_plan), names)
             for name in names or ():
@@ -229,6 +230,7 @@ class Workspace:
         self._shared.kept_handles.clear()
         with self._lock:
             self._executors.clear()
+            self._recent = None
         lease, self.memory_lease = self.memory_lease, MemoryLease()
         lease.release()  # now, and again when the last executor that someone else holds is dropped
 
@@ -248,10 +250,13 @@ class Workspace:
         """
         self._check_open()
         key = net.SerializeToString(), None if wanted is None else frozenset(wanted)
+        if (recent := self._recent) and recent[0] == key:  # comparing is quicker than hashing
+            return recent[1]
         with self._lock:
             if key in self._executors:
                 self._executors.move_to_end(key)
-                return self._executors[key]
+                self._recent = recent = key, self._executors[key]
+                return recent[1]
         executor = self.executor_for(Graph(net, self.folder, key[0]), key[1])
         if len(key[0]) <= _CACHED_NET_BYTES:
             with self._lock:

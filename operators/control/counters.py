@@ -34,7 +34,7 @@ class Mutex(Handle):
 
     @property
     def signature(self) -> Any:
-        return self.spec.kind
+        return type(self)
 
 
 class Counter(Mutex):

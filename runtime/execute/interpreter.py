@@ -162,7 +162,9 @@ class Interpreter:
         for name, value in self.stored:
             # Writing an unchanged value back would undo a write that another thread has made since.
             if (held := env[value]) is not None and held is not found.get(name):
-                written[name] = freeze(held)
+                written[name] = held
+                if type(held) is np.ndarray:  # `freeze`, without a call for each of a training step's many blobs
+                    held.setflags(False)  # type: ignore[call-arg]
         return written
 
     def _after_failure(self, error: BaseException, env: Env, found: Blobs, context: Context) -> None:

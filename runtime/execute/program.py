@@ -16,6 +16,7 @@ In the body of a loop, the products that are the same in every iteration move to
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 
@@ -51,6 +52,7 @@ _SEGMENTS_PER_CURSOR = 64
 _FAMILIES_PER_CURSOR = 32
 _MAX_RUNS_UNTIL_HOT = 32
 _FREE_MISSES = 8
+_MANY_READS = 12
 
 
 @dataclass(eq=False)
@@ -71,8 +73,11 @@ class _Cursor:
     families: list[tuple[ShapeFamily, "_Segment"]] = field(default_factory=list)  # each with a segment to copy
     misses: int = 0  # new signatures since the last one that a family already served
 
+    recent: "_Segment | None" = None  # the last to run
+
     def clear(self) -> None:
         self.segments.clear()
+        self.recent = None
         self.families, self.example, self.varying = [], None, {}
 
     def runs_until_hot(self) -> int:
@@ -117,6 +122,18 @@ class _Segment:
     runs_until_hot: int  # -1 once the segment has been compiled as hot
     captured: Callable[[], list[Runnable]] | None = None  # makes the hot steps, if it was bound from a family
     is_bound: bool = False  # from a family, and never to be captured
+    matches: Callable[[Env], bool] | None = None  # True only for its signature, and quicker than computing that
+
+
+def _native_matcher(segment: _Segment, reads: Sequence[tuple[int, bool]], env: Env) -> Callable[[Env], bool]:
+    arrays = {v: held for v, by_value in reads if type(held := env[v]) is np.ndarray and not by_value}
+    if segment.block.uses_gpu or len(arrays) < 2:
+        return lambda env: False
+    from blobflow.runtime.native.launch import matcher  # LLVM is slow to load
+
+    differ, pick, others = matcher([*arrays.values()]), itemgetter(*arrays), [r for r in reads if r[0] not in arrays]
+    signature = _signature(others, env)
+    return lambda env: not differ(*pick(env)) and _signature(others, env) == signature
 
 
 class Program(Interpreter):
@@ -154,7 +171,11 @@ class Program(Interpreter):
             cursor = segment.following
 
     def _run_segment(self, cursor: _Cursor, env: Env, context: Context) -> _Segment:
-        segment = cursor.segments.get(cursor.signature(env))
+        segment = recent = cursor.recent
+        if not (recent and recent.matches and recent.matches(env)):
+            segment = cursor.segments.get(cursor.signature(env))
+            if segment and segment is recent and not segment.matches and len(cursor.reads) >= _MANY_READS:
+                segment.matches = _native_matcher(segment, cursor.reads, env)
         if segment is None:
             with self._compiling, gc_pause.paused_for(len(self.graph.nodes)):
                 if segment := self._bind(cursor, env):
@@ -163,6 +184,7 @@ class Program(Interpreter):
                     segment = self._compile(cursor, env, context)
         elif segment.runs_until_hot >= 0:
             self._warm(segment)
+        cursor.recent = segment
         if self._constants and cursor is self._first:
             self._add_constants(env)
         self._run_code(segment.code, env, context)

@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,8 +119,7 @@ class Launch:
     def _settle(self, numbers: Any) -> None:
         self._arena_bytes, work, self._inputs, allocations, self._outputs = numbers
         self._threads = min(self._pool.threads, work // self._pool.work_per_thread)
-        self._shapes, self._dtypes = ([allocation[i] for allocation in allocations] for i in (1, 2))
-        self._allocators = [self._allocator(*allocation) for allocation in allocations]
+        self._allocators = [partial(self._allocator(*each), *each[1:]) for each in allocations]
 
     def _allocator(self, key: Hashable, shape: Sizes, dtype: DType) -> Any:
         if key is None:
@@ -132,7 +132,7 @@ class Launch:
         With `net`, the active profile gets the time of each kernel.
         """
         pool, arenas = self._pool, self._memory.arenas
-        results = [*map(operator.call, self._allocators, self._shapes, self._dtypes)]
+        results = [*map(operator.call, self._allocators)]
         if pool.started < self._threads:
             pool.start(self._threads)
         try:
@@ -194,6 +194,16 @@ class Launch:
                 status = self._run_until(end, arguments) if status == PAUSED else status
         pause_at(arguments[1], 0)
         return status
+
+
+def matcher(examples: Sequence[Array]) -> Callable[..., int]:
+    """Returns a launch that only checks its inputs: it gives DONE for contiguous arrays like the examples.
+
+    Python would take ten times as long to compare their shapes and dtypes.
+    """
+    views = [View.dense(array.shape, array.dtype) for array in examples]
+    words = np.array(link([], views, [], reuses=False).words, np.int64)
+    return partial(thread_pool().launch, words, np.zeros(STATE_BYTES, np.uint8))
 
 
 def _leaves(tree: Any) -> Iterator[Any]:
