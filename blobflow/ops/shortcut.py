@@ -11,14 +11,14 @@ from blobflow.runtime.execute.interpreter import Interpreter
 from blobflow.runtime.execute.program import Program
 from blobflow.runtime.execute.steps import Step
 from blobflow.runtime.ir.symbolic import has_symbols
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.registry import is_built_in
 
 _run_quietly: Any = np.errstate(all="ignore")(Step.run)
 
 
 def step_shortcut(
-    executor: Interpreter, like: Sequence[Value], results: Sequence[tuple[int, bool]]
+    executor: Interpreter, like: Sequence[Any], results: Sequence[tuple[int, bool]]
 ) -> Callable[[Sequence[Any]], list[Any] | None] | None:
     """Called after a run on the inputs `like`. Returns a function for others like them, as `Shortcut.around` does.
 

@@ -1,7 +1,8 @@
 """Every family of operators and its gradients, beside the faster of Caffe2 and PyTorch.
 
-An operator runs through `bf.ops`. Gradients, and operators that update their inputs, run through `Workspace.run`. Each
-contender has one thread, and the figures are the processor's time.
+An operator runs through `bf.ops`, and its gradient, which may be several operators, as a `Model`. The caller owns the
+results and drops them, as with PyTorch. Operators that update their inputs run through `Workspace.run`. Each contender
+has one thread, and the figures are the processor's time.
 """
 
 import contextlib
@@ -53,7 +54,10 @@ def measure(size: str, settings: Settings, wanted: Callable[[str], Any] = bool) 
                     "PyTorch": partial(_torch, case, inputs, feeds.get("dy"), checked, seconds),
                 }
                 is_eager = what == case.name and feeds.keys().isdisjoint(net.op[0].output)
-                ours = _eager(case, inputs, seconds) if is_eager else _ours(net, feeds, seconds)
+                if what != case.name:
+                    ours = _as_model(net, feeds, list(results), seconds)
+                else:
+                    ours = _eager(case, inputs, seconds) if is_eager else _in_workspace(net, feeds, seconds)
                 yield beside("op", f"{what}, {size}", ours, times := times_of(peers))
                 eager_ratios += [times["PyTorch"] / ours] if is_eager and "PyTorch" in times else []
                 ratios += [(min(times.values()) / ours, what)] if times else []
@@ -115,7 +119,14 @@ def _eager(case: Case, inputs: list[Array], seconds: float) -> float:
     return cpu_seconds(partial(getattr(bf.ops, case.name.split()[0])(**case.arguments), *inputs), seconds)
 
 
-def _ours(net: bf.NetDef, feeds: dict[str, Array], seconds: float) -> float:
+def _as_model(net: bf.NetDef, feeds: dict[str, Array], outputs: list[str], seconds: float) -> float:
+    given = {name: x for name, x in feeds.items() if name != "sizes"}  # Concat's, which PyTorch's graph holds too
+    with _fed(feeds) as workspace:
+        model = bf.extract_model(net, workspace, list(given), outputs)
+    return cpu_seconds(partial(model.run, given), seconds)
+
+
+def _in_workspace(net: bf.NetDef, feeds: dict[str, Array], seconds: float) -> float:
     with _fed(feeds) as workspace:
         return cpu_seconds(partial(workspace.run, net), seconds)
 
@@ -130,7 +141,9 @@ def _torch(case: Case, inputs: list[Array], dy: Array | None, results: dict[str,
     tensors = [torch.tensor(x, requires_grad=dy is not None and i < case.learns) for i, x in enumerate(inputs)]
     run: Callable[[], Any] = partial(case.torch, torch, *tensors)
     if dy is not None:
-        run = partial(torch.autograd.grad, run(), tensors[: case.learns], torch.tensor(dy), retain_graph=True)
+        run = partial(torch.autograd.grad, run(), tensors[: case.learns], gradient := torch.tensor(dy), retain_graph=True)
+        if any(result is gradient for result in run()):  # the others give a copy, which the caller owns
+            run = partial(lambda grad: [x.clone() if x is gradient else x for x in grad()], run)
     for want, got in zip(results.values(), [run()] if dy is None else run(), strict=False):
         if not np.allclose(got, want, 1e-3, 1e-3 * np.abs(want).max()):
             raise WrongResult(f"{case.name} differs from PyTorch's")
