@@ -10,6 +10,7 @@ from blobflow.runtime.devices import CPU, hand_out_on
 from blobflow.runtime.execute.interpreter import Interpreter
 from blobflow.runtime.execute.program import Program
 from blobflow.runtime.execute.steps import Step
+from blobflow.runtime.ir.spec import Kind
 from blobflow.runtime.ir.symbolic import has_symbols
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.registry import is_built_in
@@ -33,8 +34,9 @@ def step_shortcut(
     op, inputs, slots = step.op, step.node.inputs, len(executor.graph.names)
     if not (op.pure and is_built_in(op)) or op.contextual or not executor.depends_only_on(inputs):
         return None
-    if all(spec and spec.is_concrete for spec in (executor.analysis.specs[value] for value, _ in results)):
-        return None  # it may yet be compiled
+    outputs = [executor.analysis.specs[value] for value, _ in results]
+    if not all(spec and spec.kind is Kind.TENSOR for spec in outputs) or all(s and s.is_concrete for s in outputs):
+        return None  # an operator with concrete results may yet be compiled
     for x, spec in zip(like, op.site.specs, strict=True):  # the last run may have been another thread's
         if (
             type(x) is not np.ndarray

@@ -22,7 +22,7 @@ class _Memory:
 
     def __init__(self, table: Array) -> None:
         self.array = table.copy()
-        self.matrix = self.array.reshape(len(table), table.size // max(len(table), 1))
+        self.matrix = self.array.reshape(len(table), table.size // max(len(table), 1)).view(f"i{table.itemsize}")
         self.read_only = {"version": 3, "shape": table.shape, "typestr": table.dtype.str}
         self.read_only["data"] = self.array.ctypes.data, True
 

@@ -126,6 +126,15 @@ def plan_loop_nest(fusion: Fusion, scalars: Sequence[int], reduced: Sequence[boo
     lanes = 1 if columns == 1 or (_STRIDED in busy and cost < 8) else LANES
     if lanes > 1 and any(reduced) and columns >= 8 * LANES and max(access) <= _CONTIGUOUS:
         lanes *= 4 if cost <= 2 and columns >= 32 * LANES else 2  # to hide the latency of the additions
+    elif (
+        lanes > 1
+        and swept
+        and not reduced[vector]
+        and parallel[1:]
+        and {*busy} <= {_BROADCAST, _CONTIGUOUS}
+        and cost <= 8
+    ):
+        lanes *= 4 if columns > 2 * LANES else 2 if columns > LANES else 1  # likewise; other axes give threads items
     if reduced[vector]:
         item_columns = columns
     elif _STRIDED in access and rows > 4 or _TRANSPOSED in access:

@@ -11,7 +11,6 @@ from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.ir.symbolic import ceil_div, hint_of, larger
 from blobflow.runtime.jit.emitter import Value, load, loop, minimum
 from blobflow.runtime.jit.llvm import LANES
-from blobflow.runtime.native.composites import pad
 from blobflow.runtime.native.formulas import Epilogue, Fusion, Producer, part_at, traced_rule
 from blobflow.runtime.native.loop_nests import move_bytes
 from blobflow.runtime.native.nodes import KERNEL
@@ -61,11 +60,10 @@ def _updated_rows(
     width = state[0].size // count
     # A row that recurs is read while its last store is pending, which is fast only for whole, aligned vectors.
     spare = -int(width) % LANES if width != 1 and hint_of(indices.size) >= _MANY_REPEATS * hint_of(count) else 0
-    widths = [(0, 0), (0, 0), (0, spare)]
-    tables = [device.tensor(table).reshape(1, count, width) for table in state]
-    tables = [(pad(table, widths) if spare else table).contiguous(2) for table in tables]
+    tables = [device.tensor(table).reshape(1, count, width).contiguous(2) for table in state]
     places, rows = device.tensor(indices).reshape(1, -1).contiguous(1), device.tensor(g).reshape(1, indices.size, -1)
-    results = _scatter(rule, tables, len(tables), count, places, rows, [device.tensor(x, g.dtype) for x in scalars])
+    numbers = [device.tensor(x, g.dtype) for x in scalars]
+    results = _scatter(rule, tables, len(tables), count, places, rows, numbers, spare)
     return [results[i, ..., :width].reshape(table.shape) for i, table in enumerate(state)]
 
 
@@ -77,16 +75,16 @@ def _scatter(
     indices: Tensor,
     values: Tensor,
     scalars: Sequence[Tensor],
+    spare: int = 0,
 ) -> Tensor:
-    """Returns `count` tables of shape (outer, size, inner), stacked. They start as `tables`, or else as zeros.
+    """Returns `count` tables of shape (outer, size, inner + spare), stacked. They start as `tables`, or as zeros.
 
     Given tables are contiguous. For each of the (outer, n) indices, their rows become `rule(*scalars, *rows, value)`.
+    Spare columns need an `outer` of 1.
     """
     fusion, constants = traced_rule(rule, values.dtype, len(scalars) + count + 1)
-    kernel, shape = (
-        _Scatter(fusion, constants, len(tables)),
-        (count, values.shape[0], size, (tables[0] if tables else values).shape[2]),
-    )
+    kernel = _Scatter(fusion, constants, len(tables))
+    shape = (count, values.shape[0], size, values.shape[2] + spare)
     return values.tracer.node(KERNEL, (indices, values.contiguous(1), *tables, *scalars), kernel, shape, values.dtype)
 
 
@@ -99,7 +97,8 @@ class _Scatter(Producer):
 
     def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
         (indices, values, *others), (results,) = inputs, epilogue.views
-        together = larger(_ITEM_ELEMENTS // (size := results.shape[2] * results.shape[3]), 1)
+        size = results.shape[2] * results.shape[3]
+        together = larger(_ITEM_ELEMENTS // (size + 4 * values.shape[1] * values.shape[2]), 1)
         arguments = indices, values, others[: self.tables], others[self.tables :], self.scalars, results, together
         layout = RowLayout.of(values.shape[2], size * values.dtype.itemsize)
         variant = self.rule, int(results.shape[0]), layout._replace(is_padded=bool(results.shape[3] != values.shape[2]))
@@ -110,14 +109,15 @@ class _Scatter(Producer):
 def _apply(frame: Value, first: Value, stop: Value, arguments: Any, variant: tuple[Fusion, int, RowLayout]) -> None:
     """An item is some neighbouring tables, which are filled together and then updated while they are in cache."""
     (indices, values, tables, numbers, scalars, results, together), (rule, count, layout) = arguments, variant
-    given, size = (
-        [load(x.address, x.dtype) for x in numbers],
-        results.shape[2] * results.shape[3] * values.dtype.itemsize,
-    )
+    given = [load(number.address, number.dtype) for number in numbers]
+    size = results.shape[2] * results.shape[3] * values.dtype.itemsize
     for item in loop(first, stop):
         start, end = item * together, minimum((item + 1) * together, values.shape[0])
         for i in range(count):
-            move_bytes(results.at(i, start), tables[i].at(start) if tables else None, (end - start) * size)
+            source = tables[i].at(start) if tables and not layout.is_padded else None
+            move_bytes(results.at(i, start), source, (end - start) * size)
+            for row in loop(0, results.shape[2]) if layout.is_padded else ():
+                move_bytes(results.at(i, start, row), tables[i].at(start, row), values.shape[2] * values.dtype.itemsize)
         for outer in loop(start, end):
             updated = [part_at(results, i, outer) for i in range(count)]
             update_rows(rule, scalars, layout, given, part_at(indices, outer), part_at(values, outer), updated)

@@ -13,7 +13,7 @@ from blobflow.operators.kernels.cpu import convolution, winograd
 from blobflow.runtime.jit import llvm
 from blobflow.runtime.native.thread_pool import thread_count
 from support.conformance import DATA, Recorded
-from support.native import assert_close, normal, results, use_threads
+from support.native import assert_close, normal, results, run_in, use_threads
 from support.nets import net, op
 from support.processes import in_new_process
 
@@ -193,6 +193,18 @@ def test_pool_gradients_change_no_bit(tuned, window, channels, kind, legacy_pad,
     tuned.clear()
     np.testing.assert_equal(results(ops, feeds, ["dx", "z"]), results(ops, feeds, ["dx", "z"], optimize=False))
     assert f"{kind}Gradient" in tuned
+
+
+@pytest.mark.parametrize("padding", [{"pad": 1}, {"legacy_pad": 2}])
+def test_pool_gradients_on_changing_shapes(tuned, padding):
+    pairs = [("MaxPool", "MaxPoolGradient", "x", "dx"), ("AveragePool", "AveragePoolGradient", "dx", "z")]
+    window = {"kernel": 3, "stride": 2, **padding}
+    ops = [made for a, b, x, dx in pairs for made in (op(a, x, "y", **window), op(b, f"{x} y y", dx, **window))]
+    with bf.Workspace() as ws:
+        for batch, height, width in [(2, 5, 9), (3, 7, 41), (4, 6, 40), (5, 9, 17), (1, 2, 1), (0, 5, 9), (3, 8, 66)]:
+            feeds = normal(x=(batch, 9, height, width))
+            assert_close(run_in(ws, net(*ops), feeds, ["z"]), results(ops, feeds, ["z"], optimize=False))
+    assert tuned >= {"MaxPoolGradient", "AveragePoolGradient"}
 
 
 @given(

@@ -141,7 +141,9 @@ def _torch(case: Case, inputs: list[Array], dy: Array | None, results: dict[str,
     tensors = [torch.tensor(x, requires_grad=dy is not None and i < case.learns) for i, x in enumerate(inputs)]
     run: Callable[[], Any] = partial(case.torch, torch, *tensors)
     if dy is not None:
-        run = partial(torch.autograd.grad, run(), tensors[: case.learns], gradient := torch.tensor(dy), retain_graph=True)
+        run = partial(
+            torch.autograd.grad, run(), tensors[: case.learns], gradient := torch.tensor(dy), retain_graph=True
+        )
         if any(result is gradient for result in run()):  # the others give a copy, which the caller owns
             run = partial(lambda grad: [x.clone() if x is gradient else x for x in grad()], run)
     for want, got in zip(results.values(), [run()] if dy is None else run(), strict=False):
