@@ -6,11 +6,12 @@ left to the executor.
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import is_
 from typing import Any, Self
 
 from blobflow.operators.data.reading import Read
+from blobflow.operators.tensor.copies import Copy
 from blobflow.proto.errors import Error
 from blobflow.readers.batch import cut_each
 from blobflow.readers.reader import Offer, Reader
@@ -108,6 +109,22 @@ class Bypass:
         offer.fill(builder.converted(batches) if builder.convert and not gpu else batches)
         loans = [gpu.loan_of(array) for array in _arrays_on(gpu, whole.values())] if gpu else []
         self._current = offer, list(filter(None, loans)), set()
+
+
+def before_renaming(pipeline: Pipeline, outputs: Sequence[str]) -> list[str]:
+    """Returns for each of a pipeline's outputs the blob of which it is only a copy, or else its own name.
+
+    A net renames an output with a Copy. Asked for the originals, the executor has no such operator left to run.
+    """
+    graph, specs, originals = pipeline.graph, pipeline.executor.analysis.specs, list(outputs)
+    sources = {node.outputs[0]: node.inputs[0] for node in graph.nodes if isinstance(node.op, Copy)}
+    for i, value in enumerate(pipeline.values):
+        while value in sources and specs[value] is not None and specs[value] == specs[sources[value]]:  # device too
+            value = sources[value]
+            # An original that is given twice would be one array under two keys.
+            if graph.written.get(name := graph.names[value]) == value and name not in originals:
+                originals[i] = name
+    return originals
 
 
 def _arrays_on(gpu: Gpu, values: Iterable[Checked]) -> list[Array]:

@@ -15,7 +15,7 @@ from blobflow.runtime.system.urls import public_net
 from blobflow.runtime.threads.waiting import CancellationToken, Cancelled, cancellation_tokens, current_detector, run_in
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.batch_builder import BatchBuilder
-from blobflow.streaming.bypass import Bypass
+from blobflow.streaming.bypass import Bypass, before_renaming
 from blobflow.streaming.dataloader_workers import ForkedLoops, current_worker
 from blobflow.streaming.nets import ROW_FIELDS, PreparedNet
 from blobflow.streaming.sharding import Sharding
@@ -86,7 +86,10 @@ class Stream:
         prepared, net = self._prepared, self._sharding.net_with(shard_arguments)
         names = prepared.names
         blobs = [name for name in names if name not in ROW_FIELDS]
-        self.pipeline = pipeline = Pipeline(self.workspace, net, blobs, prepared.written_as)
+        pipeline = Pipeline(self.workspace, net, blobs, prepared.written_as)
+        if (originals := before_renaming(pipeline, blobs)) != blobs:
+            pipeline = Pipeline(self.workspace, net, originals, prepared.written_as)
+        self.pipeline = pipeline
         self.net, self._shard_arguments = public_net(net), shard_arguments
         if not names:
             raise NetError(

@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import ctypes
 import itertools
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from blobflow.readers.processes.pool import name_row, opening_pool, results_by_r
 from blobflow.readers.processes.seeding import record_seeds
 from blobflow.readers.processes.worker import JobContext
 from blobflow.runtime.devices import CPU, gpu_holding
-from blobflow.runtime.ir.spec import UNKNOWN, Field, Kind, Spec
+from blobflow.runtime.ir.spec import UNKNOWN, DType, Field, Kind, Spec
 from blobflow.runtime.ir.values import Array, Checked, Handle, Ragged, TensorList
 from blobflow.runtime.memory.coercion import as_array, blob_array, exact_cast
 from blobflow.runtime.op.arguments import arg
@@ -55,36 +56,81 @@ class RecordFunction(Handle):
     def _columns_in_worker(self, request: tuple[Any, ...], context: JobContext) -> list[Checked]:
         names, columns, states, seeds = request
         samples = samples_of(names, columns)
-        results = self.results(samples, states, lambda row: context.begin(row, seeds[row]))
-        dense = _dense_columns(self.fields, len(results), context.allocate)
-        return [_collate(field, results, out) for field, out in zip(self.fields, dense, strict=True)]
+        dense = _dense_columns(self.fields, len(samples), context.allocate)
+        return self.columns(samples, states, dense, lambda row: context.begin(row, seeds[row]))
 
-    def results(
-        self, samples: list[dict[str, Any]], states: Array, begin: Callable[[int], None] | None = None
-    ) -> list[Any]:
-        """Calls the function on each sample, with an RNG set to the sample's row of `states`. Raises BadRecord."""
-        # Making a generator takes longer than most functions do, so each thread has one, and sets it anew.
+    def columns(
+        self, samples: list[dict[str, Any]], states: Array, dense: Columns, begin: Callable[[int], None] | None = None
+    ) -> list[Checked]:
+        """Calls the function on each sample, with an RNG set to the sample's row of `states`. Raises BadRecord.
+
+        Returns for each field its column of `dense`, now filled, or where that is None an array for each result.
+        """
         if not hasattr(self._threads, "rng"):
-            self._threads.rng = np.random.Generator(np.random.SFC64(0))
-        function, rng, results = self.function, self._threads.rng, []
-        bits, start = rng.bit_generator, time.thread_time()
-        state = bits.state | {"has_uint32": 0}
-        for row, (sample, words) in enumerate(zip(samples, states, strict=True)):
-            if not self.is_quick:
+            self._threads.rng = _ReusedRng()
+        function, names, is_quick, start = self.function, self._names, self.is_quick, time.thread_time()
+        rng, memory = self._threads.rng.generator, self._threads.rng.memory
+        slots = list(map(_Slot.of, self.fields, dense))
+        for row, sample, state in zip(itertools.count(), samples, _ReusedRng.packed(states)):
+            if not is_quick:
                 check_cancelled()
             if begin:
                 begin(row)
-            state["state"]["state"] = words
-            bits.state = state
+            memory[:] = state
             try:
                 result = function(sample, rng)
             except Exception as error:
                 raise BadRecord(row, error) from None
-            if type(result) is not dict or result.keys() != self._names:
-                _checked(result, row, self._names)
-            results.append({name: detached(value) for name, value in result.items()})
+            if type(result) is not dict or result.keys() != names:
+                _checked(result, row, names)
+            for name, out, dtype, dims, scalar, others in slots:
+                kind = type(value := result[name])
+                if kind is scalar or (kind is np.ndarray and value.shape == dims and value.dtype == dtype):
+                    out[row] = value
+                else:
+                    others[row] = detached(value)
         self.is_quick = time.thread_time() - start < _QUICK_SECONDS * len(samples)
-        return results
+        return list(map(_completed, self.fields, slots))
+
+
+class _ReusedRng:
+    """A generator that a thread sets anew for each record, since making one takes longer than most functions do.
+
+    Even its `state` property takes as long as a small function, so the state is assigned to `memory[:]` as bytes.
+    """
+
+    def __init__(self) -> None:
+        self.generator = np.random.Generator(bits := np.random.SFC64(0))
+        (expected,) = self.packed(bits.state["state"]["state"][None])
+        memory = memoryview((ctypes.c_char * len(expected)).from_address(bits.ctypes.state_address)).cast("B")
+        self.memory = memory if memory == expected else self  # another NumPy may lay its state out otherwise
+
+    @staticmethod
+    def packed(states: Array) -> list[bytes]:
+        """Returns each row's four words as bytes, and then zeros, which say that no half of a word is left over."""
+        words = np.zeros((len(states), 5), np.uint64)
+        words[:, :4] = states
+        return words.view("V40").reshape(-1).tolist()  # type: ignore[no-any-return]
+
+    def __setitem__(self, everything: slice, packed: bytes) -> None:
+        bits = self.generator.bit_generator
+        bits.state = {**bits.state, "state": {"state": np.frombuffer(packed, np.uint64, 4)}, "has_uint32": 0}
+
+
+class _Slot(NamedTuple):
+    """Where a field's results go: straight into `out` if they have its type, and else by row into `others`."""
+
+    name: str
+    out: Any
+    dtype: DType
+    dims: tuple[int | None, ...] | None
+    scalar: type | None
+    others: dict[int, Any]
+
+    @classmethod
+    def of(cls, field: Field, out: Array | None) -> Self:
+        dims = None if out is None else field.dims
+        return cls(field.name, out, field.dtype, dims, field.dtype.type if dims == () else None, {})
 
 
 def detached(value: Any) -> Any:
@@ -145,17 +191,20 @@ def _dense_columns(fields: Sequence[Field], rows: int, empty: Callable[[Any, Any
     return [None if f.varies or f.dtype == STRING else empty((rows, *f.dims), f.dtype) for f in fields]
 
 
-def _collate(field: Field, results: list[Any], out: Array | None) -> Array | list[Array]:
-    """Stacks a field of the results into `out`. Without one, it returns an array for each result."""
-    values = [result[field.name] for result in results]
-    if out is not None and not (out.ndim > 1 and type(values[0]) is np.ndarray):
+def _completed(field: Field, slot: _Slot) -> Array | list[Array]:
+    """Converts the results that did not have the field's type. Without a column, it returns an array for each."""
+    out, values = slot.out, list(slot.others.values())
+    if out is None:
+        return [_fitted(field, value, row) for row, value in slot.others.items()]
+    if len(values) == len(out) > 0 and type(values[0]) is not np.ndarray:
         with contextlib.suppress(DataError):  # the slow way finds the row and the cause
             column = as_array(values)
             if (column.shape, column.dtype) == (out.shape, out.dtype):
                 out[...] = column
-                return out
-    arrays = [_fitted(field, value, row) for row, value in enumerate(values)]
-    return arrays if out is None else np.stack(arrays, out=out)
+                return out  # type: ignore[no-any-return]
+    for row, value in slot.others.items():
+        out[row] = _fitted(field, value, row)
+    return out  # type: ignore[no-any-return]
 
 
 def _joined(field: Field, parts: list[Any]) -> Checked:
@@ -246,14 +295,11 @@ class Map(PerSample):
         parts: dict[int, Columns] = {}
 
         def job(first: int) -> None:
-            """Maps and collates a few rows together, while they are in the processor's cache."""
+            """Maps a few rows, whose copies are then still in the processor's cache."""
             rows = slice(first, first + step)
             try:
-                results = function.results(samples_of(self.site.inputs[1:], columns, rows), states[rows])
-                parts[first] = [
-                    _collate(field, results, None if out is None else out[rows])
-                    for field, out in zip(function.fields, dense, strict=True)
-                ]
+                samples = samples_of(self.site.inputs[1:], columns, rows)
+                parts[first] = function.columns(samples, states[rows], [d if d is None else d[rows] for d in dense])
             except BadRecord as bad:
                 bad.row += first
                 raise

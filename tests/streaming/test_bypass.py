@@ -62,6 +62,36 @@ def test_a_batch_of_a_file_costs_few_functions(tmp_path, device, source):
     assert functions_entered(batches, 800) <= 10
 
 
+def built_net(tmp_path, count):
+    bf.write_db({"image": np.arange(count, dtype=np.uint16), "label": np.arange(count)}, tmp_path / "a.lmdb")
+    built = bf.Net()
+    image, label = built.read(tmp_path / "a.lmdb", {"image": np.uint16, "label": np.int64}, batch_size=2)
+    return built, built.Cast(image, to=np.float32) * 2, label
+
+
+def test_outputs_that_are_only_renamed_cost_few_functions(tmp_path, device):
+    built, doubled, label = built_net(tmp_path, 2000)
+    built.output(x=doubled, y=label)
+    batches = iter(bf.stream(built, device))
+    *_, batch = itertools.islice(batches, 100)
+    assert {name: host_copy(value).tolist() for name, value in batch.items()} == {"x": [396, 398], "y": [198, 199]}
+    assert functions_entered(batches, 800) <= 10
+
+
+def test_a_value_under_several_names_is_several_arrays(tmp_path):
+    built, doubled, label = built_net(tmp_path, 20)
+    built.output(label, y=label, x=doubled, z=doubled)
+    for batch in bf.stream(built):
+        assert batch["z"].tolist() == batch["x"].tolist() == (2 * batch["y"]).tolist() == (2 * batch["label"]).tolist()
+        assert not any(itertools.starmap(np.shares_memory, itertools.combinations(batch.values(), 2)))
+
+
+def test_a_copy_keeps_the_value_that_its_source_had_then(tmp_path):
+    ops = op("Copy", "label", "before"), op("Add", "label label", "label")
+    batches = list(bf.stream(reading(write(tmp_path / "db", 20), *ops, outputs="before", batch_size=2)))
+    assert np.concatenate([batch["before"] for batch in batches]).tolist() == list(range(20))
+
+
 @pytest.mark.parametrize("kind, per_entry", [("db", 1), ("db", 3), ("db", 8), ("db", 100), ("blobs", 1)])
 def test_a_batch_of_a_queue_costs_few_functions(device, kind, per_entry):
     with bf.Workspace(device) as ws:
