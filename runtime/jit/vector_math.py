@@ -1,7 +1,8 @@
 """exp, log, tanh and power on float32 vectors, to within a few units in the last place, and conversion to bfloat16."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 from llvmlite import ir
@@ -14,6 +15,7 @@ from blobflow.runtime.jit.emitter import (
     Value,
     builder,
     call_named,
+    constant,
     intrinsic,
     maximum,
     minimum,
@@ -31,6 +33,17 @@ _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which lands in the low
 _WIDE_ROUNDER = 1.5 * 2**52  # the same for float64
 _WIDE_ROUNDER_BITS = int(np.float64(_WIDE_ROUNDER).view(np.int64))
 _UNDERFLOW = -104.0
+# A minimax fit of exp(r) for |r| <= ln 2 / 2.
+_EXP = (
+    1,
+    1,
+    0.499999934,
+    0.166665205,
+    0.0416683899,
+    0.00836873828,
+    0.00138145677,
+)
+_ROUGH_EXP2 = 1, 0.69511711, 0.22764354, 0.07706837  # a minimax fit of 2^f from 0 to 1, within 1e-4
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -55,40 +68,59 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _reduced(x: Value) -> tuple[Value, Value]:
-    """Returns n and expm1(r), where x = n ln 2 + r. The Taylor series suffices, since |r| <= ln 2 / 2."""
-    rounded = multiply_add(x, 1 / math.log(2), _ROUNDER)
-    n = rounded - _ROUNDER
-    r = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
-    series = _polynomial(r, [1 / math.factorial(power) for power in range(2, 8)])
-    return rounded.view(INT32) - int(np.float32(_ROUNDER).view(np.int32)), multiply_add(series, r * r, r)
+    """Returns the whole number n, and r with |r| <= ln 2 / 2, where x = n ln 2 + r."""
+    n = multiply_add(x, 1 / math.log(2), _ROUNDER) - _ROUNDER
+    return n, multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
 
 
 def _power_of_two(n: Value) -> Value:
     return ((n + 127) << 23).view(FLOAT32)
 
 
+def _as_integer(n: Value) -> Value:
+    """Unlike a conversion, this is defined for a NaN too."""
+    return (n + _ROUNDER).view(INT32) - int(np.float32(_ROUNDER).view(np.int32))
+
+
 def exp(x: Value) -> Value:
-    underflows = x < _UNDERFLOW  # kept out of the arithmetic, where some processors would be very slow
-    n, rest = _reduced(select(underflows, 0, minimum(x, 89)))
-    return select(underflows, 0, _scaled(rest + 1, n))
+    n, rest = _reduced(minimum(x, 89))
+    return _scaled(_polynomial(rest, _EXP), n, x < _UNDERFLOW)
 
 
-def _scaled(x: Value, n: Value) -> Value:
-    """x 2^n, for x near 1."""
-    if LANES == 16 and x.lanes > 16:
-        halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
-        first, second = (_scaled(x.shuffled(half), n.shuffled(half)) for half in halves)
-        return first.shuffled(range(x.lanes), second)
-    if LANES == x.lanes == 16:
-        all_lanes, usual_rounding = ir.IntType(16)(-1), ir.IntType(32)(4)
-        arguments = x.ir, n.astype(FLOAT32).ir, x.ir, all_lanes, usual_rounding
+def rough_exp(x: Value) -> Value:
+    """For x <= 0, to within a twentieth of bfloat16's precision."""
+    exponent = x * (1 / math.log(2))
+    n = intrinsic("floor", exponent)
+    return _scaled(_polynomial(exponent - n, _ROUGH_EXP2), n, x < _UNDERFLOW)
+
+
+def _by_registers(function: Callable[..., Value], *vectors: Value) -> Value:
+    """Applies a function that needs one instruction's width to vectors that fill several registers."""
+    result = None
+    for start in range(0, vectors[0].lanes, LANES):
+        part = function(*(vector.shuffled(range(start, start + LANES)) for vector in vectors))
+        widened = part.shuffled([lane % LANES for lane in range(vectors[0].lanes)])
+        lanes = [lane + widened.lanes * (lane >= start) for lane in range(widened.lanes)]
+        result = widened if result is None else result.shuffled(lanes, widened)
+    return cast(Value, result)
+
+
+def _scaled(x: Value, n: Value, is_zero: Value) -> Value:
+    """x 2^n, for x near 1. The lanes that are zero are kept out of the arithmetic, where underflow can be very slow."""
+    if LANES == 16 < x.lanes:
+        return _by_registers(_scaled, x, n, is_zero)
+    if LANES == 16 == x.lanes:
+        lanes, usual_rounding = builder().bitcast((~is_zero).ir, ir.IntType(16)), ir.IntType(32)(4)
+        arguments = x.ir, n.ir, constant(0, FLOAT32, 16).ir, lanes, usual_rounding
         return x.like(call_named("llvm.x86.avx512.mask.scalef.ps.512", type_of(FLOAT32, 16), *arguments))
-    return x * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))  # two factors reach subnormals and infinity
+    x, whole = select(is_zero, 0, x), _as_integer(select(is_zero, 0, n))
+    return x * _power_of_two(whole >> 1) * _power_of_two(whole - (whole >> 1))  # two factors reach subnormals and inf
 
 
 def _moderate_expm1(x: Value) -> Value:
     n, rest = _reduced(x)
-    return multiply_add(rest, _power_of_two(n), _power_of_two(n) - 1)
+    scale = _power_of_two(_as_integer(n))
+    return multiply_add(multiply_add(_polynomial(rest, _EXP[2:]), rest * rest, rest), scale, scale - 1)
 
 
 def expm1(x: Value) -> Value:
@@ -149,6 +181,8 @@ def power(x: Value, y: Value) -> Value:
 
 def to_bfloat16(x: Value) -> Value:
     """Rounds to the nearest, and ties to even. Like the processor's instruction, it takes subnormals for zero."""
+    if HAS_BFLOAT16 and x.lanes > 16:
+        return _by_registers(to_bfloat16, x)
     if HAS_BFLOAT16 and x.lanes == 16:
         rounded = call_named("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFLOAT, 16), x.ir)
         return Value(builder().bitcast(rounded, type_of(BFLOAT16, 16)), BFLOAT16, 16)

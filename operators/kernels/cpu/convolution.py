@@ -10,21 +10,22 @@ import numpy as np
 
 from blobflow.operators.kernels.cpu.gemm import contract, contract_in_place
 from blobflow.operators.kernels.cpu.microkernel import WIDEST_PANEL
-from blobflow.operators.kernels.cpu.products import in_quads, rounded
+from blobflow.operators.kernels.cpu.products import in_bfloat16, in_quads, is_worth_rounding
 from blobflow.operators.kernels.cpu.quantized import QUAD, Quantized, integer_sums, quantized_form
 from blobflow.operators.kernels.cpu.sliding import slide
-from blobflow.operators.kernels.cpu.winograd import suits_winograd, winograd
+from blobflow.operators.kernels.cpu.winograd import block_side, winograd
 from blobflow.operators.nn.windows.im2col import correlate, data_gradient, weight_gradient
 from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.ir.symbolic import ceil_div, has_symbols
 from blobflow.runtime.jit.emitter import FLOAT32, INT32
 from blobflow.runtime.jit.llvm import LANES
-from blobflow.runtime.native.composites import pad
+from blobflow.runtime.native.composites import concatenate, pad
 from blobflow.runtime.native.tracing import Tensor, implements
 
 _MAX_PHASES = 64
 _MAX_PADDED = 1024  # a padded copy may be this many times the image; beyond that the plain kernel runs
+_MOST_LIVE_SHARE, _LEAST_BAND_PIXELS = 0.8, 48
 FEW_CHANNELS = 8  # fewer are read in place from planes
 
 
@@ -94,10 +95,34 @@ def _without_idle_taps(w: Tensor, window: Window) -> tuple[Tensor, Window]:
     )
 
 
+def _bands_of_like_taps(samples: int, window: Window) -> list[Window]:
+    """Cuts the output's lines where a tap enters or leaves the image, if that skips much of a dilation's padding."""
+    if has_symbols(window.image) or window.dilations[0] == 1:
+        return []
+    lines, stride, reached = window.output[0], window.strides[0], [tap[1] for tap in window.taps_along(0)]
+    bands = list(itertools.pairwise(sorted({0, lines, *(end for cut in reached for end in (cut.start, cut.stop))})))
+    is_covered = all(any(cut.start <= top < cut.stop for cut in reached) for top, _ in bands)
+    if not is_covered or sum(cut.stop - cut.start for cut in reached) > _MOST_LIVE_SHARE * lines * len(reached):
+        return []
+    if samples * lines * math.prod(window.output[1:]) < _LEAST_BAND_PIXELS * len(bands):
+        return []
+    return [
+        replace(
+            window,
+            before=(window.before[0] - top * stride, *window.before[1:]),
+            after=(window.after[0] - (lines - bottom) * stride, *window.after[1:]),
+            output=(bottom - top, *window.output[1:]),
+        )
+        for top, bottom in bands
+    ]
+
+
 @implements(correlate)
 def _correlate(xp: Any, x: Tensor, w: Tensor, window: Window, group: int) -> Tensor:
     if max(window.dilations) > 1:
         w, window = _without_idle_taps(w, window)
+        if bands := _bands_of_like_taps(x.shape[0], window):
+            return concatenate([_correlate(xp, x, w, band, group) for band in bands], 2)
     images, (filters, members) = channels_last(x), w.shape[:2]
     is_narrow = members < LANES and LANES % members == 0 and filters == x.shape[1] and x.ndim <= 4
     integers = quantized_form(images)
@@ -115,10 +140,13 @@ def _correlate(xp: Any, x: Tensor, w: Tensor, window: Window, group: int) -> Ten
         return channels_first(sums.astype(FLOAT32) * (integers.scale * weights.scale))
     if group == 1 and filters < FEW_CHANNELS and max(window.strides) == 1 and max(window.kernel) > 1:
         return _along_lines(x, w, window)
-    narrow = rounded(images, x.shape[0] * math.prod(window.output), w.size // filters, filters, group)
-    if narrow is images and group == 1 and suits_winograd(x, w, window):
-        return channels_first(winograd(images, w, window))
-    return channels_first(_multiplied(narrow, w, window, group))
+    rounds = is_worth_rounding(x, x.shape[0] * math.prod(window.output), w.size // filters, filters)
+    if rounds and group == 1 and members < FEW_CHANNELS and window.dilations[-1] == 1 < window.kernel[-1]:
+        return channels_first(_in_pairs_of_cells(x, w, window))
+    rounds = rounds and members >= FEW_CHANNELS and members % 2 == 0
+    if group == 1 and (side := block_side(x, w, window, rivals_bfloat16=rounds)):
+        return channels_first(winograd(images, w, window, side))
+    return channels_first(_multiplied(in_bfloat16(images) if rounds else images, w, window, group))
 
 
 def _multiplied(images: Tensor, w: Tensor, window: Window, group: int, fill: Any = 0) -> Tensor:
@@ -128,6 +156,18 @@ def _multiplied(images: Tensor, w: Tensor, window: Window, group: int, fill: Any
         columns, taps = columns.transpose(*range(rank), -1, *range(rank, columns.ndim - 1)), w
     matrices = taps.reshape(group, len(w) // group, -1).swapaxes(1, 2)
     return contract(columns, matrices, rank - 1, rows_first=True).reshape(images.shape[0], *window.output, len(w))
+
+
+def _in_pairs_of_cells(x: Tensor, w: Tensor, window: Window) -> Tensor:
+    """The bfloat16 GEMM for images of few channels, which stay planes. Neighbours in a line make up the pairs."""
+    if odd := window.kernel[-1] % 2:
+        require_finite(x)  # since a further tap of 0 completes the last pair
+        w = padded(w, [w.ndim - 1], [0], [1])
+    planes = padded(in_bfloat16(x), range(2, x.ndim), window.before, (*window.after[:-1], window.after[-1] + odd))
+    positions = zip(range(2, x.ndim), window.output, window.strides, strict=True)
+    taps = zip(range(2, x.ndim), w.shape[2:], window.dilations, strict=True)
+    columns = planes.contiguous(1).windows([(0, x.shape[0], 1), *positions, (1, x.shape[1], 1), *taps])
+    return contract(columns, w.reshape(len(w), -1).T, x.ndim - 1).reshape(x.shape[0], *window.output, len(w))
 
 
 def _integer_sums(images: Quantized, w: Quantized, window: Window, group: int) -> Tensor:
