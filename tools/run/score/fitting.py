@@ -1,7 +1,7 @@
 """Converts a batch of a field to what a model's input takes, and finds the format and batch size by shape inference."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ class InputFormat:
     statistics: tuple[Array, Array] | None = None  # the mean and std to normalise with
     axes: tuple[int, ...] | None = None
     lod_level: int = 0
+    has_batch_axis: bool = True  # otherwise the input takes one record as it is
 
     @property
     def varies(self) -> bool:
@@ -41,6 +42,8 @@ class InputFormat:
         return not is_concrete(self.shape)
 
     def spec(self, batch: Dim) -> Spec:
+        if not self.has_batch_axis:
+            return Spec(self.shape, self.dtype)
         return Spec((None if self.lod_level else batch, *self.shape), self.dtype, lod_level=self.lod_level)
 
     def feed(self, value: Checked, first: int, stop: int, padded: int) -> Checked:
@@ -60,7 +63,8 @@ class InputFormat:
                 array = array[move(np.minimum(np.arange(padded), len(array) - 1), device)]
             array = self._converted(array)
             array = array.transpose(self.axes) if self.axes else array
-            return array if self.varies else array.reshape(len(array), *self.shape)
+            array = array if self.varies else array.reshape(len(array), *self.shape)
+            return array if self.has_batch_axis else array.reshape(array.shape[1:])
 
     def _converted(self, array: Array) -> Array:
         if self.dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, self.dtype):
@@ -149,8 +153,11 @@ class Fitting:
         self._inferred: dict[object, dict[str, Spec]] = {}
         self._given = {**model.inputs, **{name: input_spec(value) for name, value in {**model.params, **feeds}.items()}}
         self.formats: dict[str, InputFormat] = {}
-        fixed = (spec for name, spec in model.inputs.items() if name not in feeds and _has_fixed_rows(spec))
-        self._stated = next((spec.shape[0] for spec in fixed), None)
+        self._rows = {n: spec.shape[0] for n, spec in model.inputs.items() if n not in feeds and _has_fixed_rows(spec)}
+
+    def _stated(self, formats: Mapping[str, InputFormat]) -> Dim:
+        """Returns the batch size that the model's inputs declare, or "N"."""
+        return next(iter(self._rows.values()), "N") if all(f.has_batch_axis for f in formats.values()) else 1
 
     def _infer(self, formats: Mapping[str, InputFormat], batch: Dim) -> dict[str, Spec]:
         key = tuple((name, input_format.spec(batch)) for name, input_format in formats.items())
@@ -164,13 +171,17 @@ class Fitting:
     def problem(self, name: str, input_format: InputFormat) -> Error | None:
         """Returns the error that the model raises for this format with those chosen so far, or None if it fits."""
         try:
-            self._infer({**self.formats, name: input_format}, self._stated or "N")
+            self._infer(formats := {**self.formats, name: input_format}, self._stated(formats))
         except Error as error:
             return error
         return None
 
     def choose(self, name: str, formats: Sequence[InputFormat], hint: str) -> InputFormat:
-        for input_format in formats:
+        wanted = self._model.inputs[name].shape
+        fitting = [f for f in formats if wanted and not (f.lod_level or shapes_conflict(f.shape, wanted))]
+        single = [replace(input_format, has_batch_axis=False) for input_format in fitting]
+        # An input of (3, H, W) is one picture, and not a batch of three.
+        for input_format in [*single, *formats] if self._rows.get(name, 1) != 1 else [*formats, *single]:
             if not self.problem(name, input_format):
                 self.formats[name] = input_format
                 return input_format
@@ -186,13 +197,13 @@ class Fitting:
 
         An output that summarises a batch, such as a loss, is left out unless it is `asked` for or is the only one.
         """
-        general = self._infer(self.formats, self._stated or "N")
+        general = self._infer(self.formats, stated := self._stated(self.formats))
         moving = [spec for name, spec in general.items() if name not in self._model.params and spec.kind is Kind.TENSOR]
-        held = [self._stated] if self._stated else self._held_by_reshapes(general)
+        held = [stated] if stated != "N" else self._held_by_reshapes(general)
         fixed: list[Any] = held or [spec.shape[0] for spec in moving if _has_fixed_rows(spec) and spec.shape[1:]]
         usual = max(1, min(_MOST_RECORDS, _BLOB_BYTES[device[:3]] // self._record_bytes(moving)))
         size = size or 1 << usual.bit_length() - 1
-        if not any(input_format.varies for input_format in self.formats.values()):
+        if all(each.has_batch_axis and not each.varies for each in self.formats.values()):
             # Two sizes are tried, since a size that is hard-coded in the model might equal one of them.
             trials: list[tuple[int, ...]] = [] if held else [(size, size + 1)]
             trials += [(n,) for n in list(dict.fromkeys(fixed))[:_SIZES_TRIED] if n != 1]

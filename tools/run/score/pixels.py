@@ -67,7 +67,7 @@ def prepare(data: Data, field: str, model: Model, name: str, fitting: Fitting, o
     ways = formats_for(options.size)
     formats = likeliest_first(list(ways), wanted)
     try:
-        layout, count, size = ways[fitting.choose(name, formats, "")]
+        layout, count, size = ways[dataclasses.replace(fitting.choose(name, formats, ""), has_batch_axis=True)]
     except NetError as error:
         fit = [n for n in _USUAL_SIZES if not all(fitting.problem(name, way) for way in formats_for((n, n)))]
         error.hint = f"it takes --size {' or '.join(map(str, fit[:4]))}" if fit else "check --size and --color"
