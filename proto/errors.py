@@ -13,13 +13,16 @@ _LINE_CHARACTERS = 500  # in a text that does not fit. Three such lines always d
 _CANDIDATES = 400  # names that a misspelt one is compared with
 _LONGEST_NAME = 200  # comparing takes the square of the length
 # A URL's user and password, also one with a slash that should have been encoded; and a web address's query.
-_USERINFO = re.compile(r"(?<=://)(?:[^/\s]{0,4096}|[^/\s:@]{0,256}:(?!\d{1,5}/)[^@\s]{0,4096})@")
-_QUERY = re.compile(r"""(https?://[^\s?]{0,16384})\?[^\s"]*[^\s"'),.:;]""", re.IGNORECASE)
+# A URL that has been taken for a Path has only one slash after its scheme.
+_USERINFO = re.compile(
+    r"(?:(?<=://)|(?<=http:/)(?!/)|(?<=https:/)(?!/))(?:[^/\s]{0,4096}|[^/\s:@]{0,256}:(?!\d{1,5}/)[^@\s]{0,4096})@"
+)
+_QUERY = re.compile(r"""(https?:/[^\s?]{0,16384})\?[^\s"]*[^\s"'),.:;]""", re.IGNORECASE)
 
 
 def without_secrets(text: str) -> str:
     """Takes the user, password and query out of every URL in a text."""
-    return _QUERY.sub(r"\1", _USERINFO.sub("", text)) if "://" in text else text
+    return _QUERY.sub(r"\1", _USERINFO.sub("", text)) if ":/" in text else text
 
 
 def printable(text: str, keep: str = "\n") -> str:

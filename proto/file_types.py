@@ -293,7 +293,9 @@ def by_signature(name: str, head: bytes) -> FileType | None:
         contents = unpacker.decompress(head, HEAD_BYTES)
     except zlib.error:  # the store says that the compression is damaged
         return TFRECORD if compression == "gzip" and not named else None
-    if unpacker.eof and not contents or TFRECORD.starts(contents):  # only a TFRecord file can be empty
+    if unpacker.eof and not contents:  # a job's empty shard
+        return named if named in (CSV, JSON_LINES) else TFRECORD
+    if TFRECORD.starts(contents):
         return TFRECORD
     if compression == "zlib" or compression_of(contents):
         return None

@@ -112,6 +112,11 @@ class Database(Dataset, Handle):
     def spec(self) -> Spec:
         return Spec(kind=Kind.DB, fields=self.declared, source=self.proxy)
 
+    def for_reader(self, fields: Fields, budget_bytes: int) -> tuple[Store, RecordFormat]:
+        """Returns all of the records, and their format, for one reader of these fields."""
+        whole = self.store  # which may replace the format
+        return self.format.for_reader(whole, fields, budget_bytes)
+
     def reader(self, options: Options, declared: Fields | None) -> FileReader:
         fields = self.reader_fields(declared, options.on_error == "skip")
         assert fields is not None
@@ -125,11 +130,7 @@ class Database(Dataset, Handle):
         loose = declared is None and not options.batch_size and not self.format.by_name
         verify = partial(self.reader_fields, skip=options.on_error == "skip", verify=True)
         budget = options.buffer_mb << 20
-
-        def open_whole() -> tuple[Store, RecordFormat]:
-            whole = self.store  # which may replace the format
-            return self.format.for_reader(whole, fields, budget)
-
+        open_whole = partial(self.for_reader, fields, budget)
         if streamed:
             files, head, format = streamed
             shards = RemoteShards(files, self.raw, head, format, fields, budget)

@@ -157,7 +157,7 @@ def _write_net(source: Any, workspace: Workspace, read: Sequence[FieldDef], keyw
         written = _write_net(part, workspace, read, keywords)
         database = _database_of(written.net, workspace)
         fields = declared_spec(written.net.var[-1]).fields or ()
-        store, format = database.format.for_reader(database.store, fields, budget_bytes)
+        store, format = database.for_reader(fields, budget_bytes)
         named = (replace(field, name=name) for field, name in zip(fields, written.net.op[-1].output, strict=True))
         return Source(store, format, tuple(named), tuple(written.net.external_output))
 

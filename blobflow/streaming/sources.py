@@ -31,6 +31,7 @@ from blobflow.runtime.ir.values import Checked
 from blobflow.runtime.memory.coercion import as_array
 from blobflow.runtime.op.declarations import declared_spec, default_of, field_def, is_nameable
 from blobflow.runtime.system.sandbox import PathSandbox
+from blobflow.runtime.system.urls import is_url
 from blobflow.runtime.workspace import Workspace
 from blobflow.workspace.pipeline import set_arguments, unused_name
 
@@ -81,6 +82,8 @@ def _are_paths(strings: Sequence[str], root: Path, images: bool) -> bool:
         return found is not None and (images or found != UNMARKED_FOLDER)
 
     def is_named_like_one(name: str) -> bool:
+        if is_url(name) and name.lower().startswith("http"):  # a signature may follow the suffix
+            name = name.partition("?")[0]
         is_picture = images and is_image(os.fsencode(os.path.basename(name)))
         return is_picture or claims_data_set(name) or is_numbered(name) and not Path(name).suffix
 

@@ -200,6 +200,17 @@ def test_a_batch_size_in_a_reshape(score, device, shape):
     assert np.load("out.npz")["source"].tolist() == [f"x.npy at record {i}" for i in range(10)]
 
 
+def test_an_input_with_no_batch_axis_takes_a_record_at_a_time(score):
+    declared = 'var { name: "x" dtype: FLOAT dims: [3, -1, -1] }'
+    model(op("ReduceMean", "x", "y", axes=[1, 2], keepdims=0), var=declared)
+    np.save("x.npy", x := vectors(5, 3 * 4 * 6).reshape(5, 3, 4, 6))
+    score("model", "x.npy", "-o", "out.npz")
+    np.testing.assert_allclose(np.load("out.npz")["y"], x.mean(axis=(2, 3)), atol=1e-6)
+    score("model", photos(1), "-o", "photos.npz")
+    want = [by_hand(f"photos/{name}/0.png", 224).mean(axis=(1, 2)) for name in TINTS]
+    np.testing.assert_allclose(np.load("photos.npz")["y"], want, atol=0.02)
+
+
 def test_a_reshape_that_would_mix_records(score):
     folder = model(
         op("Reshape", "x", "a _", shape=[1, -1]), op("Softmax", "a", "b"), op("Reshape", "b", "y _", shape=[-1, 4])

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import traceback
 from pathlib import Path
 
@@ -160,3 +161,11 @@ def test_the_command_shows_no_secret_and_resumes_with_a_new_signature(web, blobf
     assert len(kept) > 1 and not any(SECRET.encode() in file.read_bytes() for file in kept)
     status, _, errors = blobflow("run", net_file(signed(url, "renewed")), *job, "2")
     assert status == 0 and "resum" in errors, errors
+
+
+def test_a_url_where_only_a_path_goes_shows_no_secret():
+    url = "https://me:secret@localhost/a.lmdb?sig=secret"
+    for call in (bf.load, lambda url: bf.write_db({"x": [1]}, url), lambda url: bf.stream("a.npz", root=url)):
+        with pytest.raises(bf.Error) as raised:
+            call(url)
+        assert "secret" not in str(raised.value).replace(os.getcwd(), "")

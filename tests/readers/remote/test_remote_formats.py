@@ -112,6 +112,14 @@ def test_a_format_reads_as_from_a_disk(place, write):
     assert sorted(map(str, records(*ranks))) == sorted(map(str, records(expected[2])))
 
 
+@pytest.mark.parametrize("write", WRITERS)
+def test_a_mix_has_all_the_files_of_a_remote_source(web, write):
+    os.mkdir("set")
+    name = write()
+    upload(web)
+    assert columns(bf.mix([f"{web.url}/{name}", name])) == columns(bf.mix([name, name]))
+
+
 def records(*tables):
     return [record for table in tables for record in zip(*table.values(), strict=True)]
 
@@ -195,6 +203,12 @@ def test_lists_and_mixes_take_urls_beside_paths(web):
     assert sorted(all_numbers(bf.stream(bf.mix([url, local])))) == list(range(9))
 
 
+def test_a_list_of_signed_urls_names_files(web):
+    web.shards([3, 3])
+    signed = [f"{web.url}/part-0{n}.tfrecord?X-Amz-Signature={n}" for n in range(2)]
+    assert all_numbers(bf.stream(signed)) == list(range(6))
+
+
 def test_other_urls_in_a_list_stay_records(web):
     urls = [f"{web.url}/page", f"{web.url}/../other"]
     assert [len(*batch.values()) for batch in bf.stream(urls)] == [2] and not web.server.requests
@@ -265,3 +279,11 @@ def test_a_model_scores_remote_images(web, blobflow, monkeypatch):  # noqa: F811
     status, _, errors = blobflow("run", "model", "--data", f"{web.url}/*.tar", "--image", "eval", "--device", "cpu")
     assert status == 0 and "scored 6 records" in errors, errors
     assert blobflow("db", "preview", f"{web.url}/*.tar", "--output", "sheet.png")[0] == 0
+
+
+def test_an_empty_compressed_shard_of_a_table_is_passed_over(web):
+    pytest.importorskip("pyarrow")
+    for n, text in enumerate([b'{"x": 1}\n', b"", b'{"x": 2}\n']):
+        saved(Path(f"set/{n}.jsonl.gz"), gzip.compress(text))
+    upload(web)
+    assert columns("set/*.jsonl.gz")[2] == columns(f"{web.url}/set/*.jsonl.gz")[2] == {"x": [1, 2]}
