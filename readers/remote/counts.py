@@ -46,6 +46,10 @@ class Counts:
             self.missing - (earlier < 0),
         )
 
+    def pairs(self) -> list[list[int]]:
+        """Returns each counted shard's number and count. In a state, they spare another machine those downloads."""
+        return [[shard, count] for shard, count in enumerate(self.known.tolist()) if count >= 0]
+
     def assume(self, counts: Mapping[int, int]) -> None:
         """Takes the counts that a saved state has. They are checked when their shards are opened."""
         with self._lock:

@@ -99,12 +99,6 @@ class FileWindows(ByEpoch):
             self._shards.expect(itertools.chain([current], windows), is_under_way)
             self._announced = place
 
-    def counts_before(self, epoch: int, batch: int) -> list[list[int]]:
-        """Returns the known counts that spare a reader downloads when it resumes here, as pairs of file and count."""
-        deal, known = self.deal(epoch), self._files.counts.known
-        own = itertools.chain.from_iterable(deal.share(self._rank).windows_of(0, batch * self.size))
-        return [[file, int(known[file])] for file in (range(len(known)) if deal.is_pooled else own) if known[file] >= 0]
-
     def length(self, epochs: range) -> int:
         """Counts the files on which it depends, if they are small. Otherwise raises Unsupported."""
         is_constant = self._layout.num_shards == 1 or self._layout.last_batch != "partial"

@@ -109,7 +109,7 @@ class RemoteReader(FileReader):
             return state | {
                 "batches": order.batches_in(self.first_epoch) % order.stride if has_just_ended else None,
                 "shard_id": self.options.shard_id,
-                "counts": order.counts_before(state["epoch"], state["batch"]),
+                "counts": self._shards.counts.pairs(),
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

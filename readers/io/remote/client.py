@@ -18,7 +18,7 @@ from blobflow.runtime.threads.waiting import wait_until
 T = TypeVar("T")
 
 CHUNK_BYTES = 1 << 20
-INSTALL_HINT = "pip install 'blobflow[remote]'"
+INSTALL_HINT = 'pip install "blobflow[remote]"'
 _ATTEMPTS = 7  # in a row that make no progress
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 60
 

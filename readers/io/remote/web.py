@@ -217,6 +217,8 @@ def _cause(error: Exception, errors: Any) -> str:
         return "its host is not known"
     if isinstance(error, errors.NewConnectionError | errors.ProxyError):
         return "no connection could be made"
+    if isinstance(error, errors.SSLError):
+        return "the TLS connection failed"
     return "the server stalled" if isinstance(error, errors.TimeoutError) else "the reply was cut short"
 
 

@@ -305,6 +305,11 @@ def test_a_row_group_that_cannot_be_fetched_is_never_skipped(web):
         list(bf.stream(f"{web.url}/a.parquet", on_error="skip", batch_size=100))
 
 
+def test_https_to_a_plain_server_says_so(web):
+    with pytest.raises(bf.DataError, match="the TLS connection failed"):
+        read(web.shards([1]).replace("http", "https"))
+
+
 def test_https_needs_a_trusted_certificate(tmp_path, monkeypatch):
     tls = self_signed(tmp_path)
     with Server(tls=tls) as server:

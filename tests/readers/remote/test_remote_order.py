@@ -155,6 +155,22 @@ def test_a_rank_fetches_about_its_share(place, shuffle):
     assert len(own) == 6 and place.shards_fetched() <= own | {0}  # the first file shows the fields
 
 
+def test_a_state_spares_another_machine_the_counting(web, only_loopback):
+    """As a task of Ray Data needs, which starts from the driver's first state and goes to its own batches."""
+    url = web.shards([10] * 12)
+    with bf.stream(url, batch_size=5) as stream:
+        assert len(stream) == 24
+        state = stream.state_dict()
+    for folder in only_loopback.iterdir():
+        shutil.rmtree(folder)
+    web.server.sent.clear()
+    with bf.stream(url, batch_size=5) as other:
+        other.load_state_dict(state)
+        other.workspace.reader("reader").seek(20)
+        assert len(other) == 24 and all_numbers(other) == list(range(100, 120))
+    assert web.shards_fetched() == {0, 10, 11}
+
+
 def test_a_resumed_rank_does_not_fetch_what_it_had_read(web, only_loopback):
     url = web.shards([10] * 12)
     with bf.stream(url, batch_size=5) as stream:
