@@ -245,7 +245,7 @@ MODELS = {
     "nystromformer": language("Nystromformer", CLASSES, "23", True),
     "squeezebert": language("SqueezeBert", CLASSES, "23", True, embedding_size=64),
     "gau_alpha": language("GAUAlpha", CLASSES, "23", True),
-    "xlm": language("XLM", CLASSES, "23"),
+    "xlm": language("XLM", CLASSES, "23", emb_dim=64, n_layers=2, n_heads=4),
     "opt": language("OPT", "Model", "2", word_embed_proj_dim=64),
     "ppyoloe": detector("ppyoloe", "2", 192, inputs=("image", "scale_factor")),
     "ppyolo": detector("ppyolo", "23"),
