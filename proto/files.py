@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,7 +34,9 @@ def writing(path: PathLike) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise DataError(f"cannot write {path}: {error.strerror or error}") from error
+        is_url = re.search(r"(^|/)(s3|gs|https?):/", os.fspath(path))
+        hint = "blobflow writes only to disks: write a file, and then upload it" if is_url else ""
+        raise DataError(f"cannot write {path}: {error.strerror or error}", hint) from error
 
 
 def check_writable(path: PathLike) -> None:

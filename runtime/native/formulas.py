@@ -203,6 +203,7 @@ class Producer(ABC):
     """A kernel that is not generated from a formula, such as a GEMM. Subclasses are frozen dataclasses."""
 
     fuses = True  # False if its epilogue must be a plain store to a contiguous output
+    is_exact = False  # it gives the plain kernel's bits, so it need not be compiled for a first run
     is_preparation = False  # it only rearranges its input, which for weights is done once
 
     @abstractmethod

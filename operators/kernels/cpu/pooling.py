@@ -132,6 +132,7 @@ class _Unpool(Producer):
     before: tuple[int, ...]
     rule: Fusion
     scalars: tuple[int, ...]
+    is_exact = True
 
     def parts(self, inputs: Sequence[View], shape: Sizes) -> Parts | None:
         return Parts([0] * len(inputs), 0, shape[0])

@@ -19,6 +19,7 @@ from blobflow.runtime.jit.emitter import (
     constant,
     load,
     loop,
+    maximum,
     minimum,
     multiply_add,
     stack_space,
@@ -120,52 +121,84 @@ def _slide(frame: Value, first: Value, stop: Value, given: _Arguments, variant: 
     held = stack_space(4 * LANES * cells)
     for item in loop(first, stop):
         sample, line = divmod(item, lines)
+        # LLVM is not asked to hoist anything, so each address is emitted in the outermost loop that can hold it.
+        top, dilation = line * given.stride - given.before[0], given.dilation
+        rows = (
+            maximum(dilation - 1 - top, 0) // dilation,
+            minimum(maximum(x.shape[1] - top + dilation - 1, 0) // dilation, given.kernel),
+        )
+        image, taps = x.at(sample, top + rows[0] * dilation), [weights.at(rows[0]) for weights in given.weights]
+        epilogue, (views, scalars) = variant.epilogue.within(given.epilogue, (sample, line))
         for cell in loop(0, width, cells):
             left = cell * variant.stride - given.before[1]
+            corner = _Corner(image + left * x.strides[2], taps, rows[1] - rows[0], left)
+            outputs = [view._replace(address=view.at(cell)) for view in views], scalars
+            # The common case, with no test of the edges, gets code of its own.
+            is_inside = (left >= 0) & (left + span <= x.shape[2])
             for channel, mask in vectors(0, x.shape[3], LANES):
                 totals = [Variable(constant(variant.neutral, FLOAT32, LANES)) for _ in range(cells)]
-                # The common case, with no test of the edges, gets code of its own.
-                for is_inside in branches((left >= 0) & (left + span <= x.shape[2])) if mask is None else [False]:
-                    _accumulate(given, variant, totals, (sample, line, left, channel), mask, is_inside)
-                is_short = variant.epilogue.is_short and (mask is None or LANES == 16)
+                for inside in branches(is_inside) if mask is None else [False]:
+                    _accumulate(given, variant, totals, corner, channel, mask, inside)
+                is_short = epilogue.is_short and (mask is None or LANES == 16)
                 for in_registers in branches(cell + cells <= width) if is_short else [False]:
                     if in_registers:
-                        results = [(total, (sample, line, cell + i, channel), mask) for i, total in enumerate(totals)]
-                        variant.epilogue.apply(given.epilogue, frame, results)
+                        epilogue.apply(
+                            outputs, frame, [(total, (constant(i), channel), mask) for i, total in enumerate(totals)]
+                        )
                         continue
                     for i, total in enumerate(totals):
                         store(held, total, offset=4 * LANES * i)
-                    for at in loop(cell, minimum(cell + cells, width)):
-                        result = load(held + (at - cell) * (4 * LANES), FLOAT32, LANES)
-                        variant.epilogue.apply(given.epilogue, frame, [(result, (sample, line, at, channel), mask)])
+                    for i in loop(0, minimum(width - cell, cells)):
+                        result = load(held + i * (4 * LANES), FLOAT32, LANES)
+                        epilogue.apply(outputs, frame, [(result, (i, channel), mask)])
+
+
+class _Corner(NamedTuple):
+    """Where the windows of some neighbouring results start, in their first row that lies in the image."""
+
+    image: Value
+    weights: Sequence[Value]  # none or one
+    rows: Value
+    left: Value  # the column, which may be negative
 
 
 def _accumulate(
-    given: _Arguments, variant: _Variant, totals: Sequence[Variable], at: Sequence[Value], mask: Mask, is_inside: bool
+    given: _Arguments,
+    variant: _Variant,
+    totals: Sequence[Variable],
+    corner: _Corner,
+    channel: Value,
+    mask: Mask,
+    is_inside: bool,
 ) -> None:
     """Emits the windows of neighbouring results. Each cell of X is loaded once, and serves all that cover it."""
-    x, (sample, line, left, channel), combine = given.x, at, EMITTERS[variant.combine]
+    x, combine = given.x, EMITTERS[variant.combine]
     zero = [load(number.address, FLOAT32) for number in given.zero]
     users: dict[int, list[tuple[Variable, int]]] = {}
     for i, total in enumerate(totals):
         for tap in range(variant.kernel):
             users.setdefault(i * variant.stride + tap * variant.dilation, []).append((total, tap))
-    for row in loop(0, given.kernel):
-        y = line * given.stride + row * given.dilation - given.before[0]
-        with when((y >= 0) & (y < x.shape[1]), likely=True):
-            for member in range(variant.members):
-                taps = [
-                    load(weights.at(row, tap, member) + 4 * channel, FLOAT32, LANES, mask)
-                    for weights in given.weights
-                    for tap in range(variant.kernel)
-                ]
-                lanes = [lane - lane % variant.members + member for lane in range(LANES)]
-                address, previous = x.at(sample, y, left) + x.dtype.itemsize * channel, 0
-                for column in sorted(users):
-                    address, previous = address + (column - previous) * x.strides[2], column
-                    exists = constant(1) == 1 if is_inside else (left + column).view("u8") < x.shape[2].view("u8")
-                    with when(exists, likely=True):
-                        value = load(address, x.dtype, LANES, mask).astype(FLOAT32).shuffled(lanes)
-                        value = value - zero[0] if zero else value
-                        for total, tap in users[column]:
-                            total.set(multiply_add(value, taps[tap], total) if taps else combine(total, value))
+    line, row_taps = (
+        Variable(corner.image + x.dtype.itemsize * channel),
+        [Variable(at + 4 * channel) for at in corner.weights],
+    )
+    for _ in loop(0, corner.rows):
+        for member in range(variant.members):
+            taps = [
+                load(start + tap * weights.strides[1] + member * weights.strides[2], FLOAT32, LANES, mask)
+                for start, weights in zip(row_taps, given.weights, strict=True)
+                for tap in range(variant.kernel)
+            ]
+            lanes = [lane - lane % variant.members + member for lane in range(LANES)]
+            address, previous = line.get(), 0
+            for column in sorted(users):
+                address, previous = address + (column - previous) * x.strides[2], column
+                exists = constant(1) == 1 if is_inside else (corner.left + column).view("u8") < x.shape[2].view("u8")
+                with when(exists, likely=True):
+                    value = load(address, x.dtype, LANES, mask).astype(FLOAT32).shuffled(lanes)
+                    value = value - zero[0] if zero else value
+                    for total, tap in users[column]:
+                        total.set(multiply_add(value, taps[tap], total) if taps else combine(total, value))
+        line.set(line + given.dilation * x.strides[1])
+        for start, weights in zip(row_taps, given.weights, strict=True):
+            start.set(start + weights.strides[0])

@@ -60,8 +60,7 @@ class Region:
         for value, result in zip(call.outputs, results, strict=True):
             self.values[value] = result
             self.owners[value] = value if op.allocates or not call.inputs else self.owner_of(call.inputs[0])
-        inexact = ("sum", KERNEL, SCAN, *INEXACT)
-        self.rounds_differently |= not trace.is_exact or any(node.kind in inexact for node in trace.nodes[nodes:])
+        self.rounds_differently |= not trace.is_exact or any(map(_is_inexact, trace.nodes[nodes:]))
         return True
 
     def owner_of(self, value: int) -> Hashable:
@@ -110,6 +109,10 @@ class Region:
         sizes = (node.shape for node in self.values.values() if isinstance(node, Node))
         is_large = len(self.calls) > 2 or any(hint_of(math.prod(shape)) >= _WORTH_COMPILING for shape in sizes)
         return self.rounds_differently or (self._block.hot and (is_large or self._block.has_shortcut))
+
+
+def _is_inexact(node: Node) -> bool:
+    return not node.attribute.is_exact if node.kind == KERNEL else node.kind in ("sum", SCAN, *INEXACT)
 
 
 def _known(spec: Any) -> Array:

@@ -169,3 +169,8 @@ def test_a_url_where_only_a_path_goes_shows_no_secret():
         with pytest.raises(bf.Error) as raised:
             call(url)
         assert "secret" not in str(raised.value).replace(os.getcwd(), "")
+
+
+def test_writing_to_a_url_says_what_to_do():
+    with pytest.raises(bf.DataError, match="write a file, and then upload it"):
+        bf.write_db({"x": [1]}, "s3://bucket/a.lmdb")
