@@ -43,25 +43,27 @@ class Scratch:
     def __init__(self, name: str, budget_bytes: int) -> None:
         self._name, self._lock = name, new_lock()
         self._write_bytes = max(_LEAST_WRITE_BYTES, 1 << (budget_bytes // _WRITES_IN_BUDGET >> 1).bit_length())
-        self._filling: _Segment | None = None
+        self._idle: list[_Segment] = []  # that have room, and no writer. Writers to one file would take turns.
         self._mappings: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         tell_of_forks(self)
 
     def after_fork(self) -> None:
-        self._filling = None  # the parent goes on filling it
+        self._idle = []  # the parent goes on filling them
 
     def copies(self, arrays: Sequence[Array]) -> list[Array]:
         """Returns read-only copies of contiguous arrays."""
         starts = [0, *itertools.accumulate(array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)]
         with self._lock:
-            segment = self._filling
-            if segment is None or segment.used + starts[-1] > len(segment.data):
-                segment = self._filling = _Segment(self._name, max(_SEGMENT_BYTES, starts[-1]))
+            segment = self._idle.pop() if self._idle else None
+        if segment is None or segment.used + starts[-1] > len(segment.data):
+            segment = _Segment(self._name, max(_SEGMENT_BYTES, starts[-1]))
+            with self._lock:
                 self._mappings[segment.data.ctypes.data] = segment.data
-            first = segment.used
-            segment.used += starts[-1]
+        first = segment.used
         for array, start in zip(arrays, starts, strict=False):
             self._write(segment, array.reshape(-1).view(np.uint8), first + start)
+        segment.used += starts[-1]
+        self._idle.append(segment)
         return [np.ndarray(a.shape, a.dtype, segment.data, first + at) for a, at in zip(arrays, starts, strict=False)]
 
     def _write(self, segment: _Segment, data: Array, at: int) -> None:

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 import blobflow as bf
+from blobflow.readers.formats.tables import scratch
 from blobflow.readers.formats.tables.sources.parquet.file import ParquetFile
 from support.command import ENVIRONMENT
 from support.data_sets import rows
-from support.tables import FILES, IN_MEMORY, check_orders, pa, parquet
+from support.nets import host
+from support.tables import FILES, IN_MEMORY, check_orders, ids_of, numbered, pa, parquet
 
 KINDS = [*FILES, *IN_MEMORY, "csv", "raw", "over budget", "huge row groups", "mix"]
 
@@ -69,6 +71,36 @@ def test_other_orders_decode_a_row_group_once_in_each_pass(keywords, tmp_path, d
     assert decoded.total() <= 1.05 * 400 * (2 if keywords else 1)  # buckets take a pass for the lengths
 
 
+@pytest.mark.parametrize("buffer_mb", [1, 64])
+def test_a_shuffled_row_keeps_its_columns_together(buffer_mb, tmp_path, device):
+    i = np.arange(30_000)
+    columns = {name: (i % 101).astype(name) for name in ("int8", "uint16", "float32", "int64")} | {"flag": i % 3 == 0}
+    columns |= {"triple": np.stack([i, -i, i], 1).astype(np.int32), "row": np.repeat(i[:, None], 20, 1)}
+    table = {name: pa.FixedShapeTensorArray.from_numpy_ndarray(a) if a.ndim > 1 else a for name, a in columns.items()}
+    table |= {"i": i, "rare": pa.array(i, mask=i == 7), "ids": [[n] * (n % 4) for n in i.tolist()]}
+    columns["rare"], fields = np.where(i == 7, -1, i), [*columns, "i", "ids", {"name": "rare", "default": -1}]
+    path, seen = parquet(tmp_path / "a.parquet", table, 4000), []
+    for batch in bf.stream(
+        path, device, fields=fields, shuffle=True, buffer_mb=buffer_mb, batch_size=999, pad={"ids": -1}
+    ):
+        own = host(batch["i"])
+        assert all(np.array_equal(host(batch[name]), column[own]) for name, column in columns.items())
+        assert np.array_equal(host(batch["ids"]), np.where(np.arange(3) < own[:, None] % 4, own[:, None], -1))
+        seen += own.tolist()
+    assert seen != sorted(seen) == i.tolist()
+
+
+@pytest.mark.parametrize("keywords", [{}, {"pad": {"ids": 0}}])
+def test_map_takes_a_ragged_column_that_it_may_change(keywords, tmp_path):
+    def doubled(sample, rng):
+        sample["ids"] *= 2
+        return {"ids": sample["ids"], "total": sample["ids"].sum(), "i": sample["i"]}
+
+    stream = bf.stream(parquet(tmp_path / "a.parquet", numbered(50), 7), map=doubled, shuffle=True, **keywords)
+    for (batch,) in (stream, stream):
+        assert batch["total"].tolist() == [2 * sum(ids_of(i)) for i in batch["i"].tolist()]
+
+
 def test_a_mix_decodes_a_row_group_about_once(tmp_path, decoded):
     source = bf.mix([sorted_by_label(tmp_path / f"{name}.parquet", 100, 20_000) for name in "ab"])
     assert len(rows(bf.stream(source, shuffle=True, buffer_mb=1, batch_size=256, prefetch=0), "label")) == 40_000
@@ -92,6 +124,19 @@ def test_weights_draw_from_a_table_over_its_budget(tmp_path):
     weights = np.arange(80_000) % 8000 < np.repeat([800, 7200, *[0] * 8], 8000)
     labels = Counter(rows(bf.stream(path, weights=weights, buffer_mb=1, batch_size=1000), "label"))
     assert labels.keys() == {0, 1} and 7500 < labels[0] < 8500
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it writes to /dev/full")
+def test_a_full_temporary_folder_is_an_error(tmp_path, monkeypatch):
+    class Full(scratch._Segment):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            with open("/dev/full", "wb") as full:
+                os.dup2(full.fileno(), self.descriptor)
+
+    monkeypatch.setattr(scratch, "_Segment", Full)
+    with pytest.raises(bf.DataError, match="in a temporary file: No space left"):
+        next(iter(bf.stream(sorted_by_label(tmp_path / "a.parquet", 8000), shuffle=True, buffer_mb=1)))
 
 
 MEASURED = """
