@@ -63,8 +63,8 @@ class Backward(Protocol):
     def add_many(self, type: str, outputs: int, /, *inputs: str, **arguments: Any) -> list[str]:
         """Adds an operator with this many outputs."""
 
-    def twin(self, type: str, /, *inputs: str, outputs: int = 1, **arguments: Any) -> list[str]:
-        """Adds an operator that has this one's arguments, besides those given here."""
+    def gradient_op(self, type: str, /, *inputs: str, outputs: int = 1, **arguments: Any) -> list[str]:
+        """Adds a gradient operator, which inherits the forward operator's arguments besides those given here."""
 
     def alone(self) -> NetDef:
         """A net that holds only this operator, with no device and with numbered blobs."""

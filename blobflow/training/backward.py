@@ -231,7 +231,7 @@ class OperatorBackward(Backward):
     def add_many(self, type: str, outputs: int, /, *inputs: str, **arguments: Any) -> list[str]:
         return self._whole.add(self._node, type, inputs, outputs, **arguments)
 
-    def twin(self, type: str, /, *inputs: str, outputs: int = 1, **arguments: Any) -> list[str]:
+    def gradient_op(self, type: str, /, *inputs: str, outputs: int = 1, **arguments: Any) -> list[str]:
         inherited = self._whole.net.op[self._node.index].arg
         return self._whole.add(self._node, type, inputs, outputs, inherited, **arguments)
 

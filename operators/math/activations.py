@@ -110,7 +110,7 @@ class Softsign(Unary):
         return x / (1 + np.abs(x))
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("SoftsignGradient", g.x, g.dy)
+        return g.gradient_op("SoftsignGradient", g.x, g.dy)
 
 
 @register

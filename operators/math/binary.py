@@ -107,7 +107,7 @@ class Add(Binary):
         return a + b
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("AddGradient", g.dy, *g.inputs, outputs=2)
+        return g.gradient_op("AddGradient", g.dy, *g.inputs, outputs=2)
 
 
 @register
@@ -128,7 +128,7 @@ class Sub(Binary):
         return a - b
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("SubGradient", g.dy, *g.inputs, outputs=2)
+        return g.gradient_op("SubGradient", g.dy, *g.inputs, outputs=2)
 
 
 @register
@@ -149,7 +149,7 @@ class Mul(Binary):
         return a * b
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("MulGradient", g.dy, *g.inputs, outputs=2)
+        return g.gradient_op("MulGradient", g.dy, *g.inputs, outputs=2)
 
 
 @register
@@ -170,7 +170,7 @@ class Div(Binary):
         return divide(a, b)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("DivGradient", g.dy, *g.inputs, g.y, outputs=2)
+        return g.gradient_op("DivGradient", g.dy, *g.inputs, g.y, outputs=2)
 
 
 @register
@@ -211,7 +211,7 @@ class Pow(Binary):
 
     def gradient(self, g: Backward) -> Gradients:
         if self.exponent is None or len(g.inputs) == 2:
-            return g.twin("PowGradient", g.dy, *g.inputs, g.y, outputs=2)
+            return g.gradient_op("PowGradient", g.dy, *g.inputs, g.y, outputs=2)
         if not self.exponent:
             return g.zeros(g.dy)
         return g.add("Scale", g.add("Mul", g.add("Pow", g.x, exponent=self.exponent - 1), g.dy), scale=self.exponent)

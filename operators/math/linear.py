@@ -70,7 +70,7 @@ class FC(Caffe2Operator):
         return y if self.axis == 1 else y.reshape(*x.shape[: self.axis], len(b))
 
     def gradient(self, g: Backward) -> Gradients:
-        dw, db, *dx = g.twin("FCGradient", *g.inputs[:2], g.dy, outputs=2 + g.wants(0))
+        dw, db, *dx = g.gradient_op("FCGradient", *g.inputs[:2], g.dy, outputs=2 + g.wants(0))
         return dx[0] if dx else None, dw, db
 
 
@@ -191,7 +191,7 @@ class MatMul(MatrixProduct):
 
     def gradient(self, g: Backward) -> Gradients:
         a, b, *like = g.inputs
-        dy = g.add("ResizeLike", g.dy, *g.twin("MatMul", a, b)) if like else g.dy
+        dy = g.add("ResizeLike", g.dy, *g.gradient_op("MatMul", a, b)) if like else g.dy
         on_a, on_b = self.axis_a, self.axis_b
         if self.trans_a:
             da = g.add("MatMul", b, dy, a, axis_a=on_b, trans_a=self.trans_b, trans_b=True)
@@ -236,7 +236,7 @@ class BatchMatMul(MatrixProduct):
     def gradient(self, g: Backward) -> Gradients:
         (a, b), (rank_a, rank_b) = g.inputs, (len(spec.shape or ()) for spec in g.specs)
         if self.broadcast or rank_a != rank_b or rank_a < 2:
-            return g.twin("BatchMatMulGradient", a, b, g.dy, outputs=2)
+            return g.gradient_op("BatchMatMulGradient", a, b, g.dy, outputs=2)
         if self.trans_a:
             da = g.add("BatchMatMul", b, g.dy, trans_a=self.trans_b, trans_b=True)
         else:
@@ -284,7 +284,7 @@ class RowWise(Caffe2Operator):
         return Spec(one_shape(a, b)[:1] or (1,), lod_level=a.lod_level)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin(f"{type(self).__name__}Gradient", *g.inputs, g.dy, outputs=2)
+        return g.gradient_op(f"{type(self).__name__}Gradient", *g.inputs, g.dy, outputs=2)
 
 
 class RowWiseGradient(Gradient[RowWise]):

@@ -169,7 +169,7 @@ class TopK(Caffe2Operator):
         )
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("TopKGradient", g.dy, g.output(1), g.x)
+        return g.gradient_op("TopKGradient", g.dy, g.output(1), g.x)
 
 
 @register

@@ -46,7 +46,7 @@ class OverAxes(Reduction):
         return reduced(x, axes or tuple(range(len(x.shape))), self.keepdims)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin(f"{type(self).__name__}Gradient", g.dy, g.x, g.y)
+        return g.gradient_op(f"{type(self).__name__}Gradient", g.dy, g.x, g.y)
 
 
 def spread(xp: Any, dy: Array, shape: tuple[int, ...], mean: bool) -> Array:
@@ -162,7 +162,7 @@ class ReduceL1(OverAxes):
         return summed(np.abs(x), self.axes or None, self.keepdims)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.add("AbsGradient", g.x, *g.twin("ReduceSumGradient", g.dy, g.x))
+        return g.add("AbsGradient", g.x, *g.gradient_op("ReduceSumGradient", g.dy, g.x))
 
 
 @register
@@ -217,7 +217,7 @@ class CumSum(Running):
     function, neutral = "cumsum", 0
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("CumSum", g.dy, reverse=not self.reverse)
+        return g.gradient_op("CumSum", g.dy, reverse=not self.reverse)
 
 
 @register
@@ -263,7 +263,7 @@ class OverEnd(Reduction):
         return y.reshape(x.shape[1:] if self.front else x.shape[:-1])
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin(f"{type(self).__name__}Gradient", g.dy, *g.inputs)
+        return g.gradient_op(f"{type(self).__name__}Gradient", g.dy, *g.inputs)
 
 
 E = TypeVar("E", bound=OverEnd)
@@ -353,7 +353,7 @@ class SumElements(Reduction):
         return summed(x, mean=self.average)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("SumElementsGradient", g.x, g.dy)
+        return g.gradient_op("SumElementsGradient", g.x, g.dy)
 
 
 @register
@@ -389,4 +389,4 @@ class SumReduceLike(Aligning):
         return sum_to(a, aligned).reshape(b.shape).copy()
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("Add", g.zeros(g.x), g.dy, broadcast=True)
+        return g.gradient_op("Add", g.zeros(g.x), g.dy, broadcast=True)

@@ -41,7 +41,7 @@ class FromOutput(Unary):
     """A unary operator whose gradient needs only Y and dY, and is computed by the operator `<name>Gradient`."""
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin(f"{type(self).__name__}Gradient", g.y, g.dy)
+        return g.gradient_op(f"{type(self).__name__}Gradient", g.y, g.dy)
 
 
 @register
@@ -73,7 +73,7 @@ class LeakyRelu(Unary):
 
     def gradient(self, g: Backward) -> Gradients:
         # with alpha <= 0, Y does not show X's sign
-        return g.twin("LeakyReluGradient", g.y if self.alpha > 0 else g.x, g.dy)
+        return g.gradient_op("LeakyReluGradient", g.y if self.alpha > 0 else g.x, g.dy)
 
 
 @register
@@ -211,7 +211,7 @@ class Abs(Unary):
         return np.abs(x)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("AbsGradient", g.x, g.dy)
+        return g.gradient_op("AbsGradient", g.x, g.dy)
 
 
 @register
@@ -277,7 +277,7 @@ class Scale(Unary):
         return x * self.scale
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("Scale", g.dy)
+        return g.gradient_op("Scale", g.dy)
 
 
 @register
@@ -307,7 +307,7 @@ class Cast(Unary):
 
     def gradient(self, g: Backward) -> Gradients:
         dtype = g.specs[0].dtype
-        return g.twin("CastGradient", g.dy, g.x) if dtype is None else g.add("Cast", g.dy, to=dtype)
+        return g.gradient_op("CastGradient", g.dy, g.x) if dtype is None else g.add("Cast", g.dy, to=dtype)
 
 
 @register

@@ -82,7 +82,7 @@ class Choosing(Folding):
         return Elementwise.infer(self, *inputs) if self.broadcast else super().infer(*inputs)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin(f"{type(self).__name__}Gradient", g.y, g.dy, *g.inputs, outputs=len(g.inputs))
+        return g.gradient_op(f"{type(self).__name__}Gradient", g.y, g.dy, *g.inputs, outputs=len(g.inputs))
 
 
 class ChoiceGradient(Gradient[Choosing]):
@@ -153,7 +153,7 @@ class WeightedSum(Caffe2Operator, Elementwise):
 
     def gradient(self, g: Backward) -> Gradients:
         count = len(g.inputs) // 2
-        found = g.twin("WeightedSumGradient", g.dy, *g.inputs, outputs=count * (1 + self.grad_on_w))
+        found = g.gradient_op("WeightedSumGradient", g.dy, *g.inputs, outputs=count * (1 + self.grad_on_w))
         return [blob for pair in itertools.zip_longest(found[:count], found[count:]) for blob in pair]
 
 
@@ -209,7 +209,7 @@ class Where(Caffe2Operator, Elementwise):
 
     def gradient(self, g: Backward) -> Gradients:
         zeros = g.zeros(g.dy)
-        parts = [g.twin(type(self).__name__, g.x, *pair)[0] for pair in ((g.dy, zeros), (zeros, g.dy))]
+        parts = [g.gradient_op(type(self).__name__, g.x, *pair)[0] for pair in ((g.dy, zeros), (zeros, g.dy))]
         if self.broadcast:
             return None, *(g.add("ExpandGradient", part, x) for part, x in zip(parts, g.inputs[1:], strict=True))
         return None, *parts

@@ -150,8 +150,8 @@ class AffineChannel(Ordered):
 
     def gradient(self, g: Backward) -> Gradients:
         if not self.is_learnable:
-            return g.twin("AffineChannelGradient", g.dy, g.inputs[1])
-        dx, dscale, dbias = g.twin("AffineChannelGradient", g.dy, *g.inputs[:2], outputs=3)
+            return g.gradient_op("AffineChannelGradient", g.dy, g.inputs[1])
+        dx, dscale, dbias = g.gradient_op("AffineChannelGradient", g.dy, *g.inputs[:2], outputs=3)
         return dx, dscale, as_input(g, 2, dbias, like=1)
 
 
@@ -196,7 +196,7 @@ class PRelu(Ordered):
         return y
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("PReluGradient", g.y, g.dy, *g.inputs, outputs=2)
+        return g.gradient_op("PReluGradient", g.y, g.dy, *g.inputs, outputs=2)
 
 
 @register
@@ -241,7 +241,7 @@ class ChannelShuffle(Ordered):
         return blocks.swapaxes(axis, axis + 1).copy(order="C").reshape(x.shape)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("ChannelShuffleGradient", g.dy)
+        return g.gradient_op("ChannelShuffleGradient", g.dy)
 
 
 @register

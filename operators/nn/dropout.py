@@ -69,7 +69,7 @@ class Dropout(Masking):
         return Part(draw, [], ["drawn"]), Part(MaskedDropout(ratio=self.ratio), [0, "drawn"], outputs)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.dy if self.is_test else g.twin("DropoutGrad", g.dy, g.output(1))
+        return g.dy if self.is_test else g.gradient_op("DropoutGrad", g.dy, g.output(1))
 
 
 class DropoutMask(Operator):

@@ -48,7 +48,7 @@ class Softmax(Caffe2Operator):
         return y.astype(x.dtype, order="C", copy=False).reshape(x.shape)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("SoftmaxGradient", g.y, g.dy)
+        return g.gradient_op("SoftmaxGradient", g.y, g.dy)
 
 
 @register

@@ -114,7 +114,7 @@ class Recurrent(Operator):
     def gradient(self, g: Backward) -> Gradients:
         states = range(1, len(self.outputs))
         last = [g.grad(i) if i < len(self.site.outputs) else g.zeros(g.inputs[4 + i]) for i in states]
-        return g.twin(f"{type(self).__name__}Gradient", g.dy, *last, *g.inputs, outputs=5 + len(states))
+        return g.gradient_op(f"{type(self).__name__}Gradient", g.dy, *last, *g.inputs, outputs=5 + len(states))
 
 
 R = TypeVar("R", bound=Recurrent)

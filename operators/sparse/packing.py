@@ -100,7 +100,7 @@ class PackSegments(Caffe2Operator):
         return (y, move(np.arange(width) < lengths[:, None], device)) if len(self.site.outputs) > 1 else (y,)
 
     def gradient(self, g: Backward) -> Gradients:
-        return None, *g.twin("PackSegmentsGradient", *g.inputs, g.dy)
+        return None, *g.gradient_op("PackSegmentsGradient", *g.inputs, g.dy)
 
 
 @register
@@ -151,7 +151,7 @@ class UnpackSegments(Caffe2Operator):
         return _unpacked(self, lengths, x)
 
     def gradient(self, g: Backward) -> Gradients:
-        return None, *g.twin("UnpackSegmentsGradient", *g.inputs, g.dy)
+        return None, *g.gradient_op("UnpackSegmentsGradient", *g.inputs, g.dy)
 
 
 @register

@@ -89,7 +89,7 @@ class LengthsSum(LengthsReduction):
     method = "sum"
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("LengthsIndicesInGradientSumGradient", g.dy, g.inputs[1], g.x)
+        return g.gradient_op("LengthsIndicesInGradientSumGradient", g.dy, g.inputs[1], g.x)
 
 
 @register
@@ -106,7 +106,7 @@ class LengthsMean(LengthsReduction):
     method = "mean"
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("LengthsIndicesInGradientMeanGradient", g.dy, g.inputs[1], g.x)
+        return g.gradient_op("LengthsIndicesInGradientMeanGradient", g.dy, g.inputs[1], g.x)
 
 
 @register
@@ -123,7 +123,7 @@ class LengthsMax(LengthsReduction):
     method = "max"
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("LengthsMaxWithMainInputAndForwardOutputGradient", g.y, g.dy, g.inputs[1], g.x)
+        return g.gradient_op("LengthsMaxWithMainInputAndForwardOutputGradient", g.y, g.dy, g.inputs[1], g.x)
 
 
 @register
@@ -173,7 +173,9 @@ class SparseLengthsReduction(Caffe2Operator):
 
     def gradient(self, g: Backward) -> Gradients:
         _, indices, lengths = g.inputs
-        (values,) = g.twin(f"SparseLengthsIndicesInGradient{self.method.title()}Gradient", g.dy, lengths, indices)
+        (values,) = g.gradient_op(
+            f"SparseLengthsIndicesInGradient{self.method.title()}Gradient", g.dy, lengths, indices
+        )
         return [_table_gradient(g, indices, values)]
 
 
@@ -228,9 +230,9 @@ class SparseLengthsWeightedSum(SparseLengthsReduction):
         table, weights, indices, lengths = g.inputs
         stem, given = "SparseLengthsIndicesInGradientWeightedSum", (weights, g.dy, lengths)
         if self.grad_on_weights:
-            values, *others = g.twin(f"{stem}WithMainInputGradient", *given, table, indices, outputs=2)
+            values, *others = g.gradient_op(f"{stem}WithMainInputGradient", *given, table, indices, outputs=2)
         else:
-            values, *others = g.twin(f"{stem}Gradient", *given, indices)
+            values, *others = g.gradient_op(f"{stem}Gradient", *given, indices)
         return _table_gradient(g, indices, values), *others
 
 

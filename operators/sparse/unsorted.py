@@ -55,5 +55,5 @@ class UnsortedSegmentMean(UnsortedSegmentSum):
 
     def gradient(self, g: Backward) -> Gradients:
         ones = g.add("Exp", g.zeros(g.x))  # in X's dtype, which may be unknown here
-        shares = g.add("Div", g.dy, *g.twin("UnsortedSegmentSum", ones, g.inputs[1]))
+        shares = g.add("Div", g.dy, *g.gradient_op("UnsortedSegmentSum", ones, g.inputs[1]))
         return g.add("Gather", shares, g.inputs[1])

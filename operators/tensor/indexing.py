@@ -80,7 +80,7 @@ class Gather(Gathering):
     def gradient(self, g: Backward) -> Gradients:
         if self.axis == 0:
             return [Sparse(g.inputs[1], g.dy)]
-        return g.twin("BatchGatherGradient", *g.inputs, g.dy)
+        return g.gradient_op("BatchGatherGradient", *g.inputs, g.dy)
 
 
 @register
@@ -91,7 +91,7 @@ class BatchGather(Gathering):
         return 1
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("BatchGatherGradient", *g.inputs, g.dy)
+        return g.gradient_op("BatchGatherGradient", *g.inputs, g.dy)
 
 
 @register

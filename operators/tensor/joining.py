@@ -85,7 +85,7 @@ class Concat(AlongAxis):
         return y, np.array([1 if self.stacks else x.shape[axis] for x in inputs], np.int32)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("Split", g.dy, g.output(1), outputs=len(g.inputs), split=None)
+        return g.gradient_op("Split", g.dy, g.output(1), outputs=len(g.inputs), split=None)
 
 
 @register
@@ -140,7 +140,7 @@ class Split(AlongAxis):
         return tuple([part.squeeze(axis) for part in parts] if self.stacks else parts)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("Concat", *map(g.grad, range(len(self.site.outputs))), outputs=2, split=None)[0]
+        return g.gradient_op("Concat", *map(g.grad, range(len(self.site.outputs))), outputs=2, split=None)[0]
 
 
 def _sum(sizes: Sequence[Any]) -> int | None:

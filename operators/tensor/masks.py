@@ -34,7 +34,7 @@ class Trilu(Operator):
         return np.where(above >= self.k if self.upper else above <= self.k, x, x.dtype.type(0))
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("Trilu", g.dy)
+        return g.gradient_op("Trilu", g.dy)
 
 
 @register

@@ -101,7 +101,7 @@ class SliceAxes(Slicing):
         return y.reshape([size for axis, size in enumerate(y.shape) if axis not in dropped])
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("SliceAssign", g.zeros(g.x), g.dy, *g.inputs[1:])
+        return g.gradient_op("SliceAssign", g.zeros(g.x), g.dy, *g.inputs[1:])
 
 
 @register
@@ -134,7 +134,10 @@ class SliceAssign(Slicing):
 
     def gradient(self, g: Backward) -> Gradients:
         value, bounds = g.inputs[1], g.inputs[2:]
-        (dx,), (inside,) = g.twin("SliceAssign", g.dy, g.zeros(value), *bounds), g.twin("SliceAxes", g.dy, *bounds)
+        (dx,), (inside,) = (
+            g.gradient_op("SliceAssign", g.dy, g.zeros(value), *bounds),
+            g.gradient_op("SliceAxes", g.dy, *bounds),
+        )
         return dx, g.add("ExpandGradient", inside, value)
 
 
@@ -162,7 +165,7 @@ class Roll(Operator):
         return x.copy() if y is x else y
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("Roll", g.dy, g.add("Negative", g.inputs[1]))
+        return g.gradient_op("Roll", g.dy, g.add("Negative", g.inputs[1]))
 
 
 @register

@@ -158,7 +158,7 @@ class Squeeze(OnUnitDims):
         return x.squeeze(self.dims)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("ExpandDims", g.dy)
+        return g.gradient_op("ExpandDims", g.dy)
 
 
 @register
@@ -179,7 +179,7 @@ class ExpandDims(OnUnitDims):
         return x.reshape(self._expanded(x.shape))
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("Squeeze", g.dy)
+        return g.gradient_op("Squeeze", g.dy)
 
 
 class Permuting(Reshaping):

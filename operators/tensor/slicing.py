@@ -94,7 +94,7 @@ class Slice(Caffe2Operator):
         return tuple(map(_cut, range(len(shape)), shape, starts, ends))
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("SliceGradient", *g.inputs, g.dy)
+        return g.gradient_op("SliceGradient", *g.inputs, g.dy)
 
 
 @register
@@ -173,7 +173,7 @@ class Tile(Caffe2Operator):
         return copies.reshape(shape)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("TileGradient", g.dy, *g.inputs[1:])
+        return g.gradient_op("TileGradient", g.dy, *g.inputs[1:])
 
 
 @register

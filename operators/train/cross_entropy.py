@@ -100,7 +100,7 @@ class SoftmaxWithLoss(Labelled):
         return p.reshape(x.shape), np.where(weight != 0, loss * self.scale, 0)
 
     def gradient(self, g: Backward) -> Gradients:
-        parts = g.twin("SoftmaxWithLossGradient", *g.inputs, g.y, g.grad(1)) if g.has_grad(1) else []
+        parts = g.gradient_op("SoftmaxWithLossGradient", *g.inputs, g.y, g.grad(1)) if g.has_grad(1) else []
         if g.has_grad(0):
             parts.append(g.add("SoftmaxGradient", g.y, g.dy, axis=self.axis))
         return g.summed(parts)
@@ -155,7 +155,7 @@ class OnProbabilities(Caffe2Operator):
         return min(rank - 1, 1)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin(f"{type(self).__name__}Gradient", *g.inputs, g.dy)
+        return g.gradient_op(f"{type(self).__name__}Gradient", *g.inputs, g.dy)
 
 
 P = TypeVar("P", bound=OnProbabilities)

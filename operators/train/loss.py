@@ -49,7 +49,7 @@ class SigmoidCrossEntropyWithLogits(Caffe2Operator):
         return summed(losses, (-1,), mean=True) if x.ndim else losses
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("SigmoidCrossEntropyWithLogitsGradient", g.dy, *g.inputs)
+        return g.gradient_op("SigmoidCrossEntropyWithLogitsGradient", g.dy, *g.inputs)
 
 
 @register
@@ -104,7 +104,7 @@ class AveragedLoss(Caffe2Operator):
         return summed(x, mean=True)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("AveragedLossGradient", g.x, g.dy)
+        return g.gradient_op("AveragedLossGradient", g.x, g.dy)
 
 
 @register
@@ -151,7 +151,7 @@ class MakeTwoClass(Caffe2Operator):
         return self.xp.stack([1 - x, x], -1)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("MakeTwoClassGradient", g.dy)
+        return g.gradient_op("MakeTwoClassGradient", g.dy)
 
 
 @register

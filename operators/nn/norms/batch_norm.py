@@ -103,7 +103,7 @@ class SpatialBN(Ordered):
         if self.num_batches > 1 and not self.is_test:
             raise NetError("with num_batches above 1 its gradient needs sums over the other batches")
         statistics = g.inputs[3:5] if self.is_test else (g.output(3), g.output(4))
-        dx, dscale, dbias = g.twin("SpatialBNGradient", *g.inputs[:2], g.dy, *statistics, outputs=3)
+        dx, dscale, dbias = g.gradient_op("SpatialBNGradient", *g.inputs[:2], g.dy, *statistics, outputs=3)
         return dx, dscale, as_input(g, 2, dbias, like=1)
 
 

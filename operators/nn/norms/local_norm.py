@@ -53,7 +53,7 @@ class LRN(Ordered):
         return narrowed(x, y, scale) if len(self.site.outputs) > 1 else narrowed(x, y)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("LRNGradient", g.x, g.y, g.dy)
+        return g.gradient_op("LRNGradient", g.x, g.y, g.dy)
 
 
 @register

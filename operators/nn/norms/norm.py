@@ -75,7 +75,7 @@ class InstanceNorm(Ordered):
         return narrowed(x, y, mean.reshape(x.shape[0], scale.size), inv_std.reshape(x.shape[0], scale.size))
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("InstanceNormGradient", *g.inputs, g.dy, outputs=3)
+        return g.gradient_op("InstanceNormGradient", *g.inputs, g.dy, outputs=3)
 
 
 @register
@@ -147,8 +147,8 @@ class LayerNorm(Caffe2Operator):
     def gradient(self, g: Backward) -> Gradients:
         given = g.dy, g.y, g.output(1), g.output(2), g.x
         if not self.elementwise_affine:
-            return g.twin("LayerNormGradient", *given)
-        dx, dscale, dbias = g.twin("LayerNormGradient", *given, g.inputs[1], outputs=3)
+            return g.gradient_op("LayerNormGradient", *given)
+        dx, dscale, dbias = g.gradient_op("LayerNormGradient", *given, g.inputs[1], outputs=3)
         return dx, dscale, as_input(g, 2, dbias, like=1)
 
 

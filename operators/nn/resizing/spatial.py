@@ -83,7 +83,7 @@ class PadImage(Ordered):
         return y[tuple(kept)].copy()
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("PadImageGradient", g.dy)
+        return g.gradient_op("PadImageGradient", g.dy)
 
 
 def _added_along(xp: Any, dy: Array, axis: int, cells: Array, size: int) -> Array:
@@ -157,7 +157,7 @@ class Pad(Operator):
         return y.reshape(y.shape[2:])
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("PadGradient", g.dy, *g.inputs)
+        return g.gradient_op("PadGradient", g.dy, *g.inputs)
 
 
 @register
@@ -217,7 +217,7 @@ class ResizeNearest(Ordered):
         return np.minimum((self.xp.arange(count, dtype=np.float32) / factor).astype(np.int64), size - 1)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("ResizeNearestGradient", g.dy, *g.inputs)
+        return g.gradient_op("ResizeNearestGradient", g.dy, *g.inputs)
 
 
 @register

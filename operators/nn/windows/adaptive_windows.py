@@ -99,7 +99,7 @@ class OverhangingMaxPool(OverhangingPool, MaxPool):
         return pool(self.xp, x, axes, window, np.maximum, lowest)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("OverhangingMaxPoolGradient", g.x, g.y, g.dy)
+        return g.gradient_op("OverhangingMaxPoolGradient", g.x, g.y, g.dy)
 
 
 @register
@@ -132,7 +132,7 @@ class OverhangingAveragePool(OverhangingPool, AveragePool):
         return total
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("OverhangingAveragePoolGradient", g.x, g.y, g.dy)
+        return g.gradient_op("OverhangingAveragePoolGradient", g.x, g.y, g.dy)
 
 
 @register

@@ -72,7 +72,9 @@ class Convolution(Windowed):
 
     def gradient(self, g: Backward) -> Gradients:
         to_bias, to_input = len(g.inputs) == 3, g.wants(0) and not self.no_gradient_to_input
-        found = g.twin(self.gradient_type, *g.inputs[:2], g.dy, outputs=1 + to_bias + to_input, no_bias=not to_bias)
+        found = g.gradient_op(
+            self.gradient_type, *g.inputs[:2], g.dy, outputs=1 + to_bias + to_input, no_bias=not to_bias
+        )
         return found.pop() if to_input else None, *found
 
 

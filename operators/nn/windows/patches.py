@@ -71,7 +71,7 @@ class Im2Col(OnPatches):
         return y.reshape(self.patches(Spec(x.shape)).shape)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("Col2Im", g.dy, g.x)
+        return g.gradient_op("Col2Im", g.dy, g.x)
 
 
 @register
@@ -99,4 +99,4 @@ class Col2Im(OnPatches):
         return padded[self.joined(whole, whole, inside)].copy()
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.add("ResizeLike", *g.twin("Im2Col", g.dy), g.x)
+        return g.add("ResizeLike", *g.gradient_op("Im2Col", g.dy), g.x)

@@ -154,7 +154,7 @@ class MaxPool(Pool):
         return pool(self.xp, x, axes, window, np.maximum, -math.inf)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("MaxPoolGradient", g.x, g.y, g.dy)
+        return g.gradient_op("MaxPoolGradient", g.x, g.y, g.dy)
 
 
 @register
@@ -190,7 +190,7 @@ class AveragePool(Pool):
         return np.maximum(pool(self.xp, ones, self.spatial_axes(ones.ndim), window, np.add, 0), 1)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("AveragePoolGradient", g.x, g.y, g.dy)
+        return g.gradient_op("AveragePoolGradient", g.x, g.y, g.dy)
 
 
 @register
