@@ -119,7 +119,7 @@ class KernelStep(FunctionStep):
         self._prepared = inputs.pop() if call.prepared else None
         positions = [i for i in range(len(inputs) + len(kernel.weights)) if i not in kernel.weights]
         self._inputs = [
-            _input_getter(block, value, kernel.takes if kernel.is_formed(i) else PLAIN, self.device)
+            _input_getter(block, value, kernel.takes if kernel.is_formatted(i) else PLAIN, self.device)
             for i, value in zip(positions, inputs, strict=True)
         ]
         self._outputs = [_output_getter(block, value, self.device.xp.empty) for value in call.outputs]

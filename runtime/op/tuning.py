@@ -77,21 +77,21 @@ class Declined(Exception):
 class Kernel(ABC):
     """Threads share it. It sees contiguous arrays in their order in memory: (N, H, W, C) for channels last."""
 
-    takes: MemoryFormat = PLAIN  # for the inputs in `formed`, and the residual. Others are plain
+    takes: MemoryFormat = PLAIN  # for the inputs in `formatted_inputs`, and the residual. Others are plain
     gives: MemoryFormat = PLAIN
-    formed: Sequence[int] | None = (0,)  # None: all
-    widens = False  # it reads the inputs in `formed` in whichever storage type they have
+    formatted_inputs: Sequence[int] | None = (0,)  # those that come in the memory format `takes`. None: all
+    widens = False  # it reads the inputs in `formatted_inputs` in whichever storage type they have
     plain_outputs: Sequence[int] = ()  # those that stay channels first, such as a filter's gradient
     weights: Sequence[int] = ()  # inputs that only `prepare` reads
     # Kernels for different shapes of one operator share what was prepared, if this is equal.
     prepared_as: Hashable = None
 
-    def is_formed(self, position: int) -> bool:
-        return self.formed is None or position in self.formed
+    def is_formatted(self, position: int) -> bool:
+        return self.formatted_inputs is None or position in self.formatted_inputs
 
     def interface(self) -> tuple[Any, ...]:
         """Returns all that the rewrites rely on. A kernel for another shape may replace this one if that is equal."""
-        formats = self.takes, self.gives, self.formed, self.widens, self.plain_outputs
+        formats = self.takes, self.gives, self.formatted_inputs, self.widens, self.plain_outputs
         return type(self), formats, self.weights, self.prepared_as
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:

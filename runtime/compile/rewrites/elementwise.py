@@ -154,7 +154,7 @@ def _fused(block: Block, group: Sequence[Call], consumers: dict[int, list[Call]]
     formula = Formula(tuple(tracer.steps), tuple(by_column), tuple(terms[value].step for value in outputs))
     kernel = FusedElementwise(formula, operands, math.prod(memory_shape(shape, memory_format)[split:]), device)
     kernel.takes = kernel.gives = memory_format
-    kernel.formed = [i for i, value in enumerate(inputs) if block.spec(value).shape == shape]
+    kernel.formatted_inputs = [i for i, value in enumerate(inputs) if block.spec(value).shape == shape]
     merged = tuple(call.node for call in group[1:])
     sized, choice = block.choose(kernel.recipe())
     return Call(

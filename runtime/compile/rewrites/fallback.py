@@ -62,7 +62,7 @@ class Fallback:
         kernel, others, held = self._kernel, iter(inputs), dict(zip(self._kernel.weights, weights, strict=False))
         arguments = []
         for i in range(len(self._request.inputs)):
-            memory_format = kernel.takes if kernel.is_formed(i) else PLAIN
+            memory_format = kernel.takes if kernel.is_formatted(i) else PLAIN
             arguments.append(held[i] if i in held else self._as_in_net(next(others), memory_format))
         results = self._op.run(*arguments)
         first, *rest = results if type(results) is tuple else (results,)

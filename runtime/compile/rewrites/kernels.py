@@ -105,7 +105,7 @@ class _KernelSelector:
     def _as_taken(self, kernel: Kernel, inputs: Sequence[int]) -> tuple[int, ...]:
         """Returns the inputs, with their 16-bit forms where an earlier kernel wrote one and this kernel reads it."""
         narrow = self._narrow if kernel.takes.is_narrow or kernel.widens else {}
-        return tuple(narrow.get(value, value) if kernel.is_formed(i) else value for i, value in enumerate(inputs))
+        return tuple(narrow.get(value, value) if kernel.is_formatted(i) else value for i, value in enumerate(inputs))
 
     def _append(self, call: Call, kernel: Kernel) -> None:
         """Adds a kernel's call and records the formats of its outputs. A call after it widens each 16-bit one."""

@@ -18,7 +18,7 @@ def choose(gpu: Gpu, op: Concat, request: KernelRequest) -> Kernel | None:
 
 
 class _Concat(Kernel):
-    formed = None
+    formatted_inputs = None
 
     def __init__(self, gpu: Gpu, op: Concat, request: KernelRequest) -> None:
         formats, shape = request.formats, request.outputs[0].shape

@@ -52,7 +52,7 @@ def choose(gpu: Gpu, op: ConvolutionGradient[Any], request: KernelRequest) -> Ke
 
 
 class _Gradients(Kernel):
-    formed = None
+    formatted_inputs = None
 
     def __init__(
         self, gpu: Gpu, op: ConvolutionGradient[Any], request: KernelRequest, memory_format: MemoryFormat

@@ -60,7 +60,7 @@ def choose_gradient(gpu: Gpu, op: PoolGradient[Any], request: KernelRequest) -> 
 
 
 class _Unpool(Kernel):
-    formed = None
+    formatted_inputs = None
 
     def __init__(self, gpu: Gpu, pool: MaxPool | AveragePool, request: KernelRequest, window: Window) -> None:
         self.takes = self.gives = memory_format = MemoryFormat(input_format(pool, request).channels_last)

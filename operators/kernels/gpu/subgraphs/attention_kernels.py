@@ -102,7 +102,7 @@ class _Attention(Kernel):
     def __init__(self, plan: Plan, positions: Sequence[int], bias: _Bias | None, storage: Storage) -> None:
         self._plan, self._positions, self._bias = plan, positions, bias
         self.takes = self.gives = MemoryFormat(storage=storage)
-        self.formed = positions
+        self.formatted_inputs = positions
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
         bias = [self._bias(inputs[self._bias.position])] if self._bias else []

@@ -62,7 +62,7 @@ def normalisation(gpu: Gpu, result: Node, inputs: int) -> KernelRecipe:
 
 
 class RowKernel(Kernel):
-    formed = None
+    formatted_inputs = None
     widens = True
 
     def __init__(
