@@ -35,7 +35,7 @@ MAX_INSTANCES = 1024  # each is a thread
 class PlanHost(Protocol):
     """What a plan needs of the workspace that runs it."""
 
-    folder: PathSandbox
+    sandbox: PathSandbox
     blobs: Blobs
 
     def executor_for(self, graph: Graph, wanted: Collection[str] | None) -> Interpreter: ...
@@ -45,7 +45,7 @@ class PlanHost(Protocol):
 
 def run_plan(plan: PlanDef, workspace: PlanHost, wanted: Collection[str] | None) -> None:
     """Runs each step in turn. `wanted` names the blobs to keep besides the nets' state; None keeps them all."""
-    graphs = plan_graphs(plan, lambda net: Graph(net, workspace.folder, net.SerializeToString()))
+    graphs = plan_graphs(plan, lambda net: Graph(net, workspace.sandbox, net.SerializeToString()))
     raise_all([error for graph in graphs.values() for _, error in graph.errors])
     if wanted is not None:  # the nets of a plan talk to each other through blobs
         stops = (step.should_stop_blob for step in all_steps(plan.execution_step))

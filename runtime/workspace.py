@@ -89,7 +89,7 @@ class Workspace:
             raise NetError(f"seed must be a whole number from 0, not {seed!r}")
         allow_write = [allow_write] if isinstance(allow_write, str | os.PathLike) else allow_write
         writable = tuple(Path(path).absolute() for path in allow_write)
-        self.folder = PathSandbox(Path(root).absolute(), writable, sealed).allowing(allow_urls)
+        self.sandbox = PathSandbox(Path(root).absolute(), writable, sealed).allowing(allow_urls)
         self.settings = Settings(self.device, precision, frozenset([without] if isinstance(without, str) else without))
         if precision not in get_args(Precision):
             raise NetError(f"precision must be one of {', '.join(get_args(Precision))}, not {precision!r}")
@@ -171,7 +171,7 @@ class Workspace:
                 run_plan(net_or_plan, self, names)
         else:
             if type(net_or_plan) is not NetDef and (urls := given_urls(net_or_plan)):
-                self.folder = self.folder.allowing(urls)
+                self.sandbox = self.sandbox.allowing(urls)
             executor = self.executor(as_net(net_or_plan), names)
             for name in names or ():
                 if name not in executor.graph.written and not executor.graph.writes_unnamed:
@@ -257,7 +257,7 @@ class Workspace:
                 self._executors.move_to_end(key)
                 self._recent = recent = key, self._executors[key]
                 return recent[1]
-        executor = self.executor_for(Graph(net, self.folder, key[0]), key[1])
+        executor = self.executor_for(Graph(net, self.sandbox, key[0]), key[1])
         if len(key[0]) <= _CACHED_NET_BYTES:
             with self._lock:
                 executor = self._executors.get(key, executor)

@@ -23,7 +23,7 @@ def run_init(net: NetDef, blobs: Blobs, root: Path, file: Path) -> None:
     """Runs a net once, on the host, whatever its device options say."""
     workspace = Workspace("cpu", root, optimize=False, sealed=True)
     try:
-        graph = Graph(net, workspace.folder).checked()
+        graph = Graph(net, workspace.sandbox).checked()
         has_queue = any(port.kinds == (Kind.QUEUE,) for node in graph.nodes for port in node.output_ports)
         for node, op in zip(graph.nodes, net.op, strict=True):
             waits = has_queue and (node.op.takes_batches or node.op.gives_entries)

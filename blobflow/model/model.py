@@ -162,7 +162,7 @@ class Model:
         self._workspace = Workspace(device, imported.root, precision=precision, sealed=True)
         serialized = imported.net.SerializeToString()
         self.net = NetDef.FromString(serialized)
-        self._graph = graph = Graph(imported.net, self._workspace.folder, serialized)
+        self._graph = graph = Graph(imported.net, self._workspace.sandbox, serialized)
         self._imported = dataclasses.replace(imported, outputs=imported.outputs or last_results(graph))
         self._params = {name: freeze(value) for name, value in imported.params.items()}
         self._param_specs = {name: spec_of(value, with_value=True) for name, value in self._params.items()}

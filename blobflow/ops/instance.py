@@ -166,9 +166,9 @@ class _Prepared:
         self._fields = calls.field_names(kind, spec_of(self.first_values[0])) if inputs else []
         self.labels = calls.output_names(kind, instance._op, instance._count, self._fields)
         self._workspace = Workspace(instance.device)
-        self._workspace.folder = self._workspace.folder.allowing(urls_to_open(instance._keywords))
+        self._workspace.sandbox = self._workspace.sandbox.allowing(urls_to_open(instance._keywords))
         self._workspace.memory_lease.cancel()  # an instance may be made and dropped at every step of a loop
-        graph = Graph(self._net(instance), self._workspace.folder).checked()
+        graph = Graph(self._net(instance), self._workspace.sandbox).checked()
         (node,) = graph.nodes
         self._batches = self._batches_among_inputs(node.op)
         self._executor = self._workspace.executor_for(graph, list(graph.written), store_wanted=False)

@@ -85,7 +85,7 @@ def prepare(source: Any, workspace: Workspace, keywords: StreamOptions) -> Prepa
         keywords = replace(
             keywords, arguments={**keywords.arguments, "bucket": _bucket(keywords) or [*keywords.pad][0]}
         )
-    if is_net(source, workspace.folder.root, keywords.db, keywords.db_type):
+    if is_net(source, workspace.sandbox.root, keywords.db, keywords.db_type):
         return _batched(_of_net(net_from(source), workspace, asked, keywords), workspace, asked, keywords, True)
     if is_iterable_source(source):
         return _of_iterable(source, workspace, asked, keywords)
@@ -152,7 +152,7 @@ def _write_net(source: Any, workspace: Workspace, read: Sequence[FieldDef], keyw
     """Opens a data set, or each of a mix, and generates the net that reads these fields, or all."""
 
     def open_source(part: Any) -> Source:
-        if is_net(part, workspace.folder.root, None, keywords.db_type):
+        if is_net(part, workspace.sandbox.root, None, keywords.db_type):
             raise NetError("a mix takes data sets, and not nets")
         written = _write_net(part, workspace, read, keywords)
         database = _database_of(written.net, workspace)
@@ -163,9 +163,9 @@ def _write_net(source: Any, workspace: Workspace, read: Sequence[FieldDef], keyw
 
     if isinstance(source, Mix):
         budget_bytes = (_buffer_mb(keywords) << 20) // len(list(source.data_sets()))
-        source = MixedDatabase(source, workspace.folder, open_source)
+        source = MixedDatabase(source, workspace.sandbox, open_source)
     has_images = "image" in keywords.options or "transform" in keywords.options
-    files = listed_files(source, workspace.folder, keywords.db_type, has_images)
+    files = listed_files(source, workspace.sandbox, keywords.db_type, has_images)
     written = write_net(files or source, workspace, read, keywords.db_type, keywords.arguments, has_images)
     if has_images and written.paths:
         for name in picture_fields({field.name: field.batched("N") for field in written.fields}, keywords.options):
@@ -201,7 +201,7 @@ def _of_net(
     added = Preprocessed()
     if keywords.options:
         held = {name: value for name, value in workspace.blobs.items() if name in workspace}
-        specs = infer(net, held, root=workspace.folder.root, allow_urls=workspace.folder.urls)
+        specs = infer(net, held, root=workspace.sandbox.root, allow_urls=workspace.sandbox.urls)
         outputs = picked(f'net "{net.name}"', specs, net.external_output, "blob") if net.external_output else []
         added = add_preprocessing(
             net, workspace, {name: specs[name] for name in outputs}, keywords.options, keywords.selection

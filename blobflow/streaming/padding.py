@@ -66,7 +66,7 @@ def add_padding(net: NetDef, workspace: Workspace, values: Mapping[str, Any], li
         raise NetError("pad= makes a batch dense, so it needs a batch_size above 0")
     held = {name: value for name, value in workspace.blobs.items() if name in workspace}
     written = {name for op in net.op for name in op.output}
-    specs = {name: spec for name, spec in infer(net, held, root=workspace.folder.root).items() if name in written}
+    specs = {name: spec for name, spec in infer(net, held, root=workspace.sandbox.root).items() if name in written}
     for name, value in values.items():
         if name not in specs:
             known = list(net.external_output)

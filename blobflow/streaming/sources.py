@@ -163,7 +163,7 @@ def write_net(
     net = NetDef(name="stream")
     if isinstance(source, str | os.PathLike):
         db = unused_name("db", workspace, names)
-        location = Location(workspace.folder, os.fspath(source), db_type or "")
+        location = Location(workspace.sandbox, os.fspath(source), db_type or "")
         if names and location.is_columnar():
             net.var.add(name=db, kind=VarDef.DB, field=[FieldDef(name=name) for name in names])
         opening = {"db": source, "db_type": db_type, "raw": wants_raw(location, names) or None}
@@ -180,12 +180,12 @@ def write_net(
         database = workspace.blobs[db] = Database(location, 1, 0, None, wants_raw(location, names))
         net.external_input.append(db)
     else:
-        beside = byte_source("table", workspace.folder)  # so the paths in a table start at the root
+        beside = byte_source("table", workspace.sandbox)  # so the paths in a table start at the root
         store: Store | None = table_in_memory(source, names, beside, images)
         if store is None:
             store = _in_memory(source, names, concurrent=(arguments.get("threads") or 1) != 1)
         db = unused_name("stream/db", workspace, names)  # no operator recreates this blob, so no field may overwrite it
-        database = workspace.blobs[db] = Database(InMemory(workspace.folder, store.name, store=store), 1, 0, None)
+        database = workspace.blobs[db] = Database(InMemory(workspace.sandbox, store.name, store=store), 1, 0, None)
         net.external_input.append(db)
 
     skip = arguments.get("on_error") == "skip"

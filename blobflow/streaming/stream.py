@@ -217,7 +217,7 @@ def stream(
     earlier_pool = opening_pool.set(pool)
     try:
         named = urls_in(*source.data_sets() if isinstance(source, Mix) else [source], db)
-        own.folder = own.folder.allowing(allow_urls).allowing([*named, *given_urls(source)])
+        own.sandbox = own.sandbox.allowing(allow_urls).allowing([*named, *given_urls(source)])
         for name, value in (feeds or {}).items():
             own.feed(name, value)
         stream_options = StreamOptions(

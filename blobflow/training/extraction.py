@@ -68,7 +68,7 @@ def extract_model(
     if not outputs:
         raise NetError("a model needs an output")
     if isinstance(weights, Workspace):
-        held, sandbox = dict(weights.context().blobs), weights.folder
+        held, sandbox = dict(weights.context().blobs), weights.sandbox
         blobs = {name: value for name, value in held.items() if value is not Discarded}
     else:
         blobs, sandbox = Checkpoint.read(weights).values, PathSandbox(Path.cwd())

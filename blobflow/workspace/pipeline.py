@@ -64,7 +64,7 @@ class Pipeline:
         if to_the_end and any(argument.name == "throw_eof_exp" for op in net.op for argument in op.arg):
             net = with_arguments(net, {"Read": {"throw_eof_exp": None}})  # empty batches would go on for ever
         self.workspace = workspace
-        self.graph = graph = Graph(net, workspace.folder, serialized)
+        self.graph = graph = Graph(net, workspace.sandbox, serialized)
         for name in outputs:
             if name not in graph.written and not graph.writes_unnamed and not graph.errors:
                 look_up(workspace.blobs, name, graph.written)

@@ -159,7 +159,7 @@ class Workspace(workspace.Workspace):
         state, shared = checkpoint.state, self._shared
         if not (isinstance(state.seed, str) and state.seed.isdecimal() and len(state.seed) < 1000):
             raise DataError("the checkpoint's seed is damaged")
-        handles = restore_handles(state.handles, self._handles(dict(self.blobs)), self.folder)
+        handles = restore_handles(state.handles, self._handles(dict(self.blobs)), self.sandbox)
         # Drop what nets computed after the save, such as a counter or a reader, so that the rerun starts clean.
         for name in list(self._roles.computed):
             if not is_on_queue(self.blobs.get(name)):  # a producer thread may hold the queue

@@ -44,7 +44,7 @@ class DerivedGradient(Operator):
 
     @cached_property
     def _node(self) -> Node:
-        return Graph(self.forward, self.site.folder).checked().nodes[0]
+        return Graph(self.forward, self.site.sandbox).checked().nodes[0]
 
     def check(self) -> None:
         if len(self.forward.op) != 1 or type(op := self._node.op).gradient is not derived or not op.pure:

@@ -45,7 +45,7 @@ class ControlFlow(Caffe2Operator, Scoped):
 
     @cached_property
     def _graphs(self) -> list[Graph]:
-        return [Graph(net, self.site.folder, net.SerializeToString()) for net in self._nets]
+        return [Graph(net, self.site.sandbox, net.SerializeToString()) for net in self._nets]
 
     @cached_property
     def loops_deep(self) -> int:

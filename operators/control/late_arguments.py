@@ -36,7 +36,7 @@ class WithArguments(ExtensionOperator):
 
     @cached_property
     def _node(self) -> Node:
-        nodes = Graph(self.body, self.site.folder).checked().nodes
+        nodes = Graph(self.body, self.site.sandbox).checked().nodes
         if len(nodes) != 1 or not nodes[0].op.pure or nodes[0].op.contextual:
             raise NetError("body must be one operator, whose outputs follow from its inputs alone")
         return nodes[0]

@@ -31,7 +31,7 @@ class Print(Caffe2Operator):
 
     def check(self) -> None:
         if self.to_file:
-            self.site.folder.check_write(f"{self.site.inputs[0]}.log")
+            self.site.sandbox.check_write(f"{self.site.inputs[0]}.log")
 
     def infer(self, x: Spec) -> None:
         pass
@@ -45,7 +45,7 @@ class Print(Caffe2Operator):
         if not self.to_file:
             print(line, file=sys.stderr)
             return
-        path = self.site.folder.to_write(f"{name}.log")
+        path = self.site.sandbox.to_write(f"{name}.log")
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with open(path, "a" if count else "w", encoding="utf-8") as file:

@@ -81,7 +81,7 @@ class Subnet:
             raise NetError(f"{role} must have a distinct external_input for each of {counted(operands, 'operand')}")
         if len(self._results) != results:
             raise NetError(f"{role} has {len(self._results)} in external_output, but needs {results}")
-        self.graph = graph = Graph(site.inherit(net), site.folder).checked()
+        self.graph = graph = Graph(site.inherit(net), site.sandbox).checked()
         for name in {*graph.inputs, *self._results} - {*self._parameters}:
             if name in graph.inputs or name not in graph.written:
                 raise NetError(f'{role} uses "{name}", which is neither its operand nor its own result')

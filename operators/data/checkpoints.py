@@ -84,7 +84,7 @@ class Save(UsesFiles):
                 raise NetError(f'blob "{blob}" would be saved as {name!r}, but a name is UTF-8 and not empty')
         _check_distinct(self._names, 'two blobs would be saved as "{}"')
         _ = self._encodings  # building them validates the options
-        self.site.folder.check_write(self.rooted(self._path(0)))  # fail now, and not after hours of training
+        self.site.sandbox.check_write(self.rooted(self._path(0)))  # fail now, and not after hours of training
 
     def _path(self, iteration: int) -> str:
         return self.db
@@ -121,7 +121,7 @@ class Save(UsesFiles):
                 raise cannot_save(name, spec.kind)
 
     def write(self, context: Context, db: str, blobs: Sequence[Value]) -> None:
-        path = self.site.folder.to_write(self.rooted(db))
+        path = self.site.sandbox.to_write(self.rooted(db))
         if not os.path.isdir(path.parent):
             hint = "set absolute_path to 1 for a path outside the root" if self.rooted(db) != db else ""
             raise DataError(f"cannot write {db}: the folder {path.parent} does not exist", hint)
@@ -203,7 +203,7 @@ class Load(UsesFiles, Scoped):
         _check_distinct(self.dbs, "dbs lists {} twice")
         _check_distinct(self.site.outputs, 'it has the output "{}" twice')
         for location in self._locations():
-            self.site.folder.check_read(location.name)
+            self.site.sandbox.check_read(location.name)
 
     @property
     def _sources(self) -> Sequence[str]:
@@ -211,7 +211,7 @@ class Load(UsesFiles, Scoped):
 
     def _locations(self) -> list[Location]:
         paths = () if self.site.inputs else self.dbs or (self.db,)
-        return [Location(self.site.folder, self.rooted(path), self.db_type) for path in paths]
+        return [Location(self.site.sandbox, self.rooted(path), self.db_type) for path in paths]
 
     def writes(self, net_blobs: Callable[[], Sequence[str]]) -> Sequence[str]:
         return net_blobs() if self.load_all else ()
@@ -255,7 +255,7 @@ class Load(UsesFiles, Scoped):
                 both = " and ".join(f'"{stored}" in {saved.store.name}' for saved, stored in places[:2])
                 raise DataError(f'blob "{source}" is there twice: as {both}')
             for saved, stored in places:
-                loaded[name] = saved.load(stored, self.site.folder)
+                loaded[name] = saved.load(stored, self.site.sandbox)
         context.shared.handles.update(value for value in loaded.values() if isinstance(value, Handle))
         blobs.update(loaded)
 
@@ -274,13 +274,13 @@ class DBExists(UsesFiles):
 
     def check(self) -> None:
         check_db_type(self.db_type)
-        self.site.folder.to_read(self.rooted(self.db_name))
+        self.site.sandbox.to_read(self.rooted(self.db_name))
 
     def infer(self) -> Spec:
         return Spec(())
 
     def run(self) -> Array:
-        path, db_type = self.site.folder.to_read(self.rooted(self.db_name)), self.db_type.lower()
+        path, db_type = self.site.sandbox.to_read(self.rooted(self.db_name)), self.db_type.lower()
         if os.path.isdir(path):
             return np.array(folder_type(path) in ([db_type] if db_type else MARKERS))
         return np.array(os.path.isfile(path) and not (db_type and FORMATS[db_type].file_type is None))

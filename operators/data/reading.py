@@ -68,11 +68,11 @@ class CreateDB(Caffe2Operator, MakesHandle):
     def check(self) -> None:
         check_db_type(self.db_type, DATA_SETS)
         _check_shard(self.num_shards, self.shard_id)
-        self.site.folder.check_read(self.db)
+        self.site.sandbox.check_read(self.db)
 
     def _location(self) -> Location:
         wanted = tuple(field.name for field in self.declared() or ())
-        return Location(self.site.folder, self.db, self.db_type, wanted)
+        return Location(self.site.sandbox, self.db, self.db_type, wanted)
 
     def infer(self) -> Spec:
         source = Dataset(self._location(), self.num_shards, self.shard_id, self.raw)

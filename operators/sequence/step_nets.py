@@ -67,7 +67,7 @@ class RecurrentNetwork(Caffe2Operator):
     @cached_property
     def _graph(self) -> Graph:
         net = self.step_net if isinstance(self.step_net, NetDef) else load_net(self.step_net)
-        return Graph(net, self.site.folder).checked()
+        return Graph(net, self.site.sandbox).checked()
 
     @cached_property
     def _links(self) -> dict[str, tuple[str, int]]:

@@ -76,7 +76,7 @@ class Site:
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     declared: Mapping[str, Spec] = dataclasses.field(default_factory=dict)  # the net's vars
-    folder: PathSandbox = dataclasses.field(default_factory=PathSandbox)
+    sandbox: PathSandbox = dataclasses.field(default_factory=PathSandbox)
     seed: int | None = None  # from its device option
     device: Device = CPU
     fresh: frozenset[str] = frozenset()  # the inputs that its net has written, and the workspace does not yet hold

@@ -142,7 +142,7 @@ class Context:
         """Raises if the run has been cancelled, or if it is a loaded model's and its loops have reached the limit."""
         check_cancelled()
         self.iterations[0] += 1
-        if self.iterations[0] > MAX_ITERATIONS and loop.site.folder.sealed:
+        if self.iterations[0] > MAX_ITERATIONS and loop.site.sandbox.sealed:
             raise DataError(
                 f"the model's loops have not ended within the limit of {MAX_ITERATIONS:,} iterations in one run",
                 "a Workspace runs its net without that limit: see Model.feed_into",

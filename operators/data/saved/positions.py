@@ -219,7 +219,7 @@ def _made(entry: HandleProto, sources: Sequence[Handle], sandbox: PathSandbox) -
             raise DataError(f"{entry.maker.type} cannot take a {source.spec.kind}")
     name = entry.maker.output[0]
     declared = {name: declared_spec(entry.declared)} if entry.HasField("declared") else {}
-    op = kind(site=Site(outputs=(name,), declared=declared, folder=sandbox), **decode_arguments(kind, entry.maker.arg))
+    op = kind(site=Site(outputs=(name,), declared=declared, sandbox=sandbox), **decode_arguments(kind, entry.maker.arg))
     handle: Handle = op.run(*sources)
     handle.origin = op.origin(sources, declared.get(name))
     return handle

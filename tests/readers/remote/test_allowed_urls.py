@@ -103,7 +103,7 @@ def test_secrets_reach_the_server_and_nothing_that_is_kept(web, only_loopback):
     url = f"{web.url}/part-{{00..01}}.tfrecord"
     with bf.stream(signed(url), batch_size=2, fields=["i", "bin", "_source"], workspace=bf.Workspace()) as stream:
         loop = iter(stream)
-        shown = [next(loop)["_source"], state := stream.state_dict(), stream.net, stream.workspace.folder]
+        shown = [next(loop)["_source"], state := stream.state_dict(), stream.net, stream.workspace.sandbox]
         stream.workspace.save("checkpoint")
         assert all_numbers(loop) == list(range(2, 8))
     _, path, headers = web.server.requests[-1]

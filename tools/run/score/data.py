@@ -28,14 +28,14 @@ class Data:
         self.name, self.workspace = public_url(options.data), workspace
         self._arguments: dict[str, object] = {"on_error": options.on_error} if options.on_error else {}
         self._by_name, self._written = False, None
-        self.is_net = is_net(options.data, workspace.folder.root)
+        self.is_net = is_net(options.data, workspace.sandbox.root)
         if self.is_net:
             self.net = net_from(options.data)
             if [op.type for op in self.net.op].count("CreateReader") != 1 or not self.net.external_output:
                 raise NetError(f"{self.name} is a net, so as --data it needs one CreateReader and external_output")
             self._arguments |= {"epochs": 1, "shuffle": 0, "last_batch": "partial"}
             self.net = with_arguments(self.net, {"CreateReader": {**self._arguments, "batch_size": 1}})
-            specs = infer(self.net, root=workspace.folder.root, allow_urls=workspace.folder.urls)
+            specs = infer(self.net, root=workspace.sandbox.root, allow_urls=workspace.sandbox.urls)
             self.fields = {name: specs[name] for name in picked(self.name, specs, self.net.external_output, "blob")}
         else:
             try:

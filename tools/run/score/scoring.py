@@ -40,7 +40,7 @@ def score(
 ) -> None:
     """Scores the data set. `feeds` are constant inputs. Without `results`, the rows are printed."""
     device = workspace.device or "cpu"
-    data, fitting = Data(workspace, options), Fitting(model, feeds, workspace.folder)
+    data, fitting = Data(workspace, options), Fitting(model, feeds, workspace.sandbox)
     _fit_inputs(model, data, fitting, options, feeds)
     fed = [input_format.field for input_format in fitting.formats.values()]
     label, kept = data.label(options, fed), picked(data.name, data.fields, options.keep) if options.keep else []
