@@ -31,6 +31,7 @@ from blobflow.runtime.ir.values import Checked
 from blobflow.runtime.memory.coercion import as_array
 from blobflow.runtime.op.declarations import declared_spec, default_of, field_def, is_nameable
 from blobflow.runtime.system.sandbox import PathSandbox
+from blobflow.runtime.system.urls import is_url
 from blobflow.runtime.workspace import Workspace
 from blobflow.workspace.pipeline import set_arguments, unused_name
 
@@ -81,6 +82,8 @@ def _are_paths(strings: Sequence[str], root: Path, images: bool) -> bool:
         return found is not None and (images or found != UNMARKED_FOLDER)
 
     def is_named_like_one(name: str) -> bool:
+        if is_url(name) and name.lower().startswith("http"):  # a signature may follow the suffix
+            name = name.partition("?")[0]
         is_picture = images and is_image(os.fsencode(os.path.basename(name)))
         return is_picture or claims_data_set(name) or is_numbered(name) and not Path(name).suffix
 
@@ -160,7 +163,7 @@ def write_net(
     net = NetDef(name="stream")
     if isinstance(source, str | os.PathLike):
         db = unused_name("db", workspace, names)
-        location = Location(workspace.folder, os.fspath(source), db_type or "")
+        location = Location(workspace.sandbox, os.fspath(source), db_type or "")
         if names and location.is_columnar():
             net.var.add(name=db, kind=VarDef.DB, field=[FieldDef(name=name) for name in names])
         opening = {"db": source, "db_type": db_type, "raw": wants_raw(location, names) or None}
@@ -177,12 +180,12 @@ def write_net(
         database = workspace.blobs[db] = Database(location, 1, 0, None, wants_raw(location, names))
         net.external_input.append(db)
     else:
-        beside = byte_source("table", workspace.folder)  # so the paths in a table start at the root
+        beside = byte_source("table", workspace.sandbox)  # so the paths in a table start at the root
         store: Store | None = table_in_memory(source, names, beside, images)
         if store is None:
             store = _in_memory(source, names, concurrent=(arguments.get("threads") or 1) != 1)
         db = unused_name("stream/db", workspace, names)  # no operator recreates this blob, so no field may overwrite it
-        database = workspace.blobs[db] = Database(InMemory(workspace.folder, store.name, store=store), 1, 0, None)
+        database = workspace.blobs[db] = Database(InMemory(workspace.sandbox, store.name, store=store), 1, 0, None)
         net.external_input.append(db)
 
     skip = arguments.get("on_error") == "skip"

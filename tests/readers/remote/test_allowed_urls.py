@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import traceback
 from pathlib import Path
 
@@ -102,7 +103,7 @@ def test_secrets_reach_the_server_and_nothing_that_is_kept(web, only_loopback):
     url = f"{web.url}/part-{{00..01}}.tfrecord"
     with bf.stream(signed(url), batch_size=2, fields=["i", "bin", "_source"], workspace=bf.Workspace()) as stream:
         loop = iter(stream)
-        shown = [next(loop)["_source"], state := stream.state_dict(), stream.net, stream.workspace.folder]
+        shown = [next(loop)["_source"], state := stream.state_dict(), stream.net, stream.workspace.sandbox]
         stream.workspace.save("checkpoint")
         assert all_numbers(loop) == list(range(2, 8))
     _, path, headers = web.server.requests[-1]
@@ -160,3 +161,11 @@ def test_the_command_shows_no_secret_and_resumes_with_a_new_signature(web, blobf
     assert len(kept) > 1 and not any(SECRET.encode() in file.read_bytes() for file in kept)
     status, _, errors = blobflow("run", net_file(signed(url, "renewed")), *job, "2")
     assert status == 0 and "resum" in errors, errors
+
+
+def test_a_url_where_only_a_path_goes_shows_no_secret():
+    url = "https://me:secret@localhost/a.lmdb?sig=secret"
+    for call in (bf.load, lambda url: bf.write_db({"x": [1]}, url), lambda url: bf.stream("a.npz", root=url)):
+        with pytest.raises(bf.Error) as raised:
+            call(url)
+        assert "secret" not in str(raised.value).replace(os.getcwd(), "")
