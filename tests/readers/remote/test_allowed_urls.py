@@ -103,7 +103,7 @@ def test_secrets_reach_the_server_and_nothing_that_is_kept(web, only_loopback):
     url = f"{web.url}/part-{{00..01}}.tfrecord"
     with bf.stream(signed(url), batch_size=2, fields=["i", "bin", "_source"], workspace=bf.Workspace()) as stream:
         loop = iter(stream)
-        shown = [next(loop)["_source"], state := stream.state_dict(), stream.net, stream.workspace.folder]
+        shown = [next(loop)["_source"], state := stream.state_dict(), stream.net, stream.workspace.sandbox]
         stream.workspace.save("checkpoint")
         assert all_numbers(loop) == list(range(2, 8))
     _, path, headers = web.server.requests[-1]
@@ -169,3 +169,8 @@ def test_a_url_where_only_a_path_goes_shows_no_secret():
         with pytest.raises(bf.Error) as raised:
             call(url)
         assert "secret" not in str(raised.value).replace(os.getcwd(), "")
+
+
+def test_writing_to_a_url_says_what_to_do():
+    with pytest.raises(bf.DataError, match="write a file, and then upload it"):
+        bf.write_db({"x": [1]}, "s3://bucket/a.lmdb")
