@@ -52,6 +52,7 @@ def check_net(net, feeds, wanted, folder, **tolerances):
         for name in op.input
         if name in feeds and feeds[name].dtype.kind == "i"
     ]
+    lists += [op.input[3] for op in net.op if op.type == "GenerateProposals"]  # anchors, whose columns are 4 or 5
     assert_same(results_unless_refused(model, feeds, folder, fixed=lists), wanted.values(), **tolerances)
 
 

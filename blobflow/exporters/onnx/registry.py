@@ -27,7 +27,8 @@ _REFUSED = {
     "ScatterWeightedSum": _TRAINING,
     **dict.fromkeys(["XavierFill", "MSRAFill", "UniformIntFill"], "it initialises weights"),
     **dict.fromkeys(["GetProperty", "SourceInfo"], "it describes a reader's records"),
-    **dict.fromkeys(["MatrixInverse", "BitCast"], "ONNX has no such operator"),
+    **dict.fromkeys(["MatrixInverse", "BitCast", "RoIAlignRotated"], "ONNX has no such operator"),
+    "ONNXWhile": "Caffe2's way of joining its rows has no counterpart",
     "WithArguments": "its arguments are computed as it runs",
 }
 

@@ -148,9 +148,9 @@ def _slide(frame: Value, first: Value, stop: Value, given: _Arguments, variant: 
                         continue
                     for i, total in enumerate(totals):
                         store(held, total, offset=4 * LANES * i)
-                    for i in loop(0, minimum(width - cell, cells)):
-                        result = load(held + i * (4 * LANES), FLOAT32, LANES)
-                        epilogue.apply(outputs, frame, [(result, (i, channel), mask)])
+                    for at in loop(0, minimum(width - cell, cells)):
+                        result = load(held + at * (4 * LANES), FLOAT32, LANES)
+                        epilogue.apply(outputs, frame, [(result, (at, channel), mask)])
 
 
 class _Corner(NamedTuple):

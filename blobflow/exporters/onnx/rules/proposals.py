@@ -7,11 +7,12 @@ import numpy as np
 
 from blobflow.exporters.onnx.registry import rule
 from blobflow.exporters.onnx.rules.arithmetic import top
-from blobflow.exporters.onnx.rules.regions import with_images
+from blobflow.exporters.onnx.rules.regions import refuse_rotated, with_images
 from blobflow.exporters.onnx.rules.segments import occurrences, segment_ids
 from blobflow.exporters.onnx.rules.suppression import count_of, detection_rows, divided, greedy, stable_order
 from blobflow.exporters.onnx.tracing.control import concatenated
 from blobflow.exporters.onnx.tracing.functions import concatenate, flatnonzero, pad, stack
+from blobflow.exporters.onnx.tracing.sizes import is_static
 from blobflow.exporters.onnx.tracing.tensor import Operand, arange
 from blobflow.operators.detection import proposals, pyramids
 from blobflow.operators.detection.geometry import MAX_LOG_SCALE, clipped, decoded, original_size, sizes_of, unpacked
@@ -32,6 +33,7 @@ def _kept(settings: Greedy, boxes: Operand, values: Operand, is_candidate: Opera
 
 @rule(proposals.GenerateProposals)
 def _generate(op: Any, scores: Operand, deltas: Operand, im_info: Operand, anchors: Operand) -> Any:
+    refuse_rotated(is_static(anchors.shape[1]) and anchors.shape[1] == 5)
     tried, limit = (n if n > 0 else None for n in (op.pre_nms_topN, op.post_nms_topN))
     plus_one, stride = op.legacy_plus_one, np.float32(1 / op.spatial_scale)
 

@@ -22,8 +22,14 @@ def with_images(rois: Operand) -> Operand:
     return pad(rois, [(0, 0), (5 - rois.shape[1], 0)]).reshape(rois.shape[0], 5)
 
 
+def refuse_rotated(is_rotated: bool) -> None:
+    if is_rotated:
+        raise Untraceable("a rotated box has no counterpart")
+
+
 @rule(BBoxTransform)
 def _transform(op: Any, rois: Operand, deltas: Operand, im_info: Operand) -> Any:
+    refuse_rotated(op.rotated)
     return op.run(with_images(rois), deltas, im_info.reshape(im_info.shape[0], 3))
 
 

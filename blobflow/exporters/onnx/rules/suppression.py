@@ -8,6 +8,7 @@ import numpy as np
 
 from blobflow.exporters.onnx.registry import rule
 from blobflow.exporters.onnx.rules.arithmetic import top
+from blobflow.exporters.onnx.rules.regions import refuse_rotated
 from blobflow.exporters.onnx.rules.segments import occurrences, offsets_of
 from blobflow.exporters.onnx.tracing.control import concatenated, cond, loop
 from blobflow.exporters.onnx.tracing.functions import concatenate, flatnonzero, pad
@@ -203,6 +204,7 @@ def _matrix(op: Any, boxes: Operand, scores: Operand) -> Any:
 
 @rule(nms.BoxWithNMSLimit)
 def _limited(op: Any, scores: Operand, boxes: Operand, splits: Operand = None) -> Any:
+    refuse_rotated(op.rotated)
     (count, classes), skipped = scores.shape[:2], int(op.input_boxes_include_bg_cls)
     scores = scores.reshape(count, classes)[:, skipped : skipped + classes - 1]
     boxes = boxes.reshape(count, math.prod(boxes.shape[1:]) // 4, 4)
