@@ -74,7 +74,7 @@ OPERATORS = {
     "sparse.segments": "LengthsSum LengthsIndicesInGradientSumGradient LengthsMean LengthsIndicesInGradientMeanGradient LengthsMax LengthsMaxWithMainInputAndForwardOutputGradient SparseLengthsSum SparseLengthsIndicesInGradientSumGradient SparseLengthsMean SparseLengthsIndicesInGradientMeanGradient SparseLengthsWeightedSum SparseLengthsIndicesInGradientWeightedSumGradient SparseLengthsIndicesInGradientWeightedSumWithMainInputGradient LengthsToSegmentIds LengthsRangeFill",
     "sparse.unsorted": "UnsortedSegmentSum UnsortedSegmentMean",
     "tensor.broadcasting": "Expand ExpandGradient NumpyTile",
-    "tensor.coordinates": "GatherND ScatterND GatherElements Scatter ScatterAssign",
+    "tensor.coordinates": "GatherND ScatterND ScatterNDGradient GatherElements Scatter ScatterGradient ScatterAssign",
     "tensor.copies": "Copy Alias StopGradient CopyCPUToGPU CopyFromCPUInput CopyGPUToCPU EnsureCPUOutput CopyOnDeviceLike",
     "tensor.fills": "ConstantFill ZerosLike GivenTensorFill GivenTensorDoubleFill GivenTensorInt16Fill GivenTensorIntFill GivenTensorInt64Fill GivenTensorBoolFill GivenTensorStringFill GivenTensorByteStringToUInt8Fill Range",
     "tensor.indexing": "Gather BatchGather BatchGatherGradient",

@@ -4,11 +4,11 @@ Each operator turns its coordinates into row numbers of X as a matrix. A negativ
 """
 
 import math
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import Caffe2Operator, Gradient
 from blobflow.operators.common.arrays import check_range, per_row
 from blobflow.operators.common.summing import put_at
 from blobflow.proto.errors import NetError, ShapeError, counted
@@ -17,7 +17,7 @@ from blobflow.runtime.ir.dims import Shape, axis_in, conflict, product, shapes_c
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
-from blobflow.runtime.op.base import BOOL, INDICES, NUMBERS, Operator, Port
+from blobflow.runtime.op.base import BOOL, FLOATS, INDICES, NUMBERS, Operator, Port
 from blobflow.runtime.op.cost import free
 from blobflow.runtime.op.registry import register
 
@@ -129,9 +129,31 @@ class Writing(Addressing):
         return put_at(self.xp, matrix, rows, values, self.reduction == "add").reshape(x.shape)
 
     def gradient(self, g: Backward) -> Gradients:
+        if self.reduction == "none":
+            dx, d_updates = g.gradient_op(f"{type(self).__name__}Gradient", g.dy, g.inputs[1], outputs=2)
+            return dx, None, d_updates
         if self.reduction != "add":
-            raise NetError("it has no gradient unless it adds", "put a StopGradient after it")
+            raise NetError("it has no gradient unless it replaces or adds", "put a StopGradient after it")
         return g.dy, None, g.add(self.counterpart, g.dy, g.inputs[1], **self.arguments())
+
+
+W = TypeVar("W", bound=Writing)
+
+
+class _ReplacingGradient(Gradient[W]):
+    inputs = (Port("dY", FLOATS, rank=1, or_more=True), _INDICES)
+    outputs = (Port("dX", like="dY"), Port("dUpdates", like="dY"))
+
+    def infer(self, dy: Spec, indices: Spec) -> tuple[Spec, Spec]:
+        return Spec(dy.shape), Spec(self.forward.picked_shape(dy.shape, indices.shape))
+
+    def run(self, dy: Array, indices: Array) -> tuple[Array, Array]:
+        xp, (matrix, rows) = self.xp, self.forward.rows(dy, indices)
+        order = xp.arange(rows.size).reshape(-1, 1)
+        winners = put_at(xp, xp.zeros((len(matrix), 1), order.dtype), rows, order)
+        picked = np.where(winners.take(rows, axis=0) == order, matrix.take(rows, axis=0), 0)
+        dx = put_at(xp, matrix, rows, xp.zeros(picked.shape, dy.dtype))
+        return dx.reshape(dy.shape), picked.reshape(self.forward.picked_shape(dy.shape, indices.shape))
 
 
 @register
@@ -149,6 +171,11 @@ class ScatterND(Writing, ByTuples):
 
 
 @register
+class ScatterNDGradient(_ReplacingGradient[ScatterND]):
+    """The gradients of a ScatterND that replaces. Of the updates at a repeated index, only the last has one."""
+
+
+@register
 class GatherElements(Reading, AlongOneAxis):
     """For each index, the element of X that has its position on the other axes. Y has the shape of the indices."""
 
@@ -161,6 +188,11 @@ class Scatter(Writing, AlongOneAxis, Caffe2Operator):
 
     counterpart = "GatherElements"
     axis: int = arg(default=1, doc="The axis of X that the indices choose along.")
+
+
+@register
+class ScatterGradient(_ReplacingGradient[Scatter]):
+    """The gradients of a Scatter that replaces. Of the updates at a repeated index, only the last has one."""
 
 
 @register

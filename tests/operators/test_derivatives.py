@@ -106,6 +106,8 @@ CASES = [
     case("ScatterND", M, ints([2], [2]), (2, 4), reduction="add"),
     case("GatherElements", M, ints([2, 0, 2], [2, 1, 0]), axis=0),
     case("Scatter", M, ints([3, 3]), (1, 2), reduction="add"),
+    case("Scatter", M, ints([3, 0, 3], [1, 2, -1]), (2, 3)),
+    case("ScatterND", M, ints([2], [0], [2]), (3, 4)),
     *(case("Pad", M, ints(1, 2, 0, 1), mode=mode) for mode in ("constant", "wrap")),
     case("Im2Col", (1, 2, 3, 3), kernel=2, pad=1, stride=2),
     case("Col2Im", (1, 4, 4), (1, 1, 3, 3), kernel=2, fixed=(1,)),
