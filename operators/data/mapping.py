@@ -254,7 +254,7 @@ class Map(PerSample):
     )
     outputs = (Port("results", variadic=True),)
     pure = False
-    mixed = slow = runs_user_code = True
+    mixed = runs_user_code = True
     cost = uncounted
     batched: bool = arg(default=True, doc="With 0 the inputs are one record.")
 

@@ -137,7 +137,8 @@ class Collator:
             fields, decoded = kept[: len(parser.fields)], kept[len(parser.fields) :]
             results = []
             if transform.has_per_sample:
-                is_quick = transform.only_launches and not any(getattr(column, "lazy", None) for column in decoded)
+                is_lazy = any(getattr(column, "lazy", None) for column in decoded)
+                is_quick = transform.only_launches and not (is_lazy or transform.runs_user_code)
                 with self._launching if is_quick else NO_CHANGE:
                     results = transform.run_per_sample(context, fields, decoded)
                 self._note_size(context)

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -25,10 +26,26 @@ from blobflow.runtime.transforms.sample_context import default_threads
 
 _MOST_TRANSFERS = 6
 _TRANSFER_SECONDS = 0.02  # the most that grouping batches may delay the first of them
+_USER_SECONDS = 0.01  # the time for which the batches of a transfer may run the user's function
 _LONGEST_BACK_OFF = 1024
 # Stands in for the next batch's number while the queues are being changed. If an interrupt leaves it there, the next
 # call discards what was prefetched and restarts.
 _INVALID = -1
+
+
+class _Pace:
+    """How many batches a transfer is to have. It follows their time, since a user's function may take any."""
+
+    def __init__(self, batches: int, most: int) -> None:
+        self.batches, self._most, self._is_fixed = batches, most, batches == most
+
+    def timed(self, load: Callable[[], list[Transfer | Exception]], batches: int) -> list[Transfer | Exception]:
+        start = time.perf_counter()
+        loaded = load()
+        if not self._is_fixed:
+            fitting = int(_USER_SECONDS * batches / max(time.perf_counter() - start, 1e-9))
+            self.batches = max(1, min(fitting, 2 * self.batches, self._most))
+        return loaded
 
 
 class Prefetcher:
@@ -42,7 +59,8 @@ class Prefetcher:
         self._prefetch, self._threads = prefetch, threads or default_threads()
         self._workers = ThreadPool(self._threads, "blobflow-reader")
         self._collator: Collator | None = None
-        self._batches_per_transfer = self._depth = 1  # batches in a transfer, and transfers in flight
+        self._batches_per_transfer = self._depth = 1  # the most batches in a transfer, and transfers in flight
+        self._pace = _Pace(1, 1)
         self._budget_bytes = self._max_bytes = 0  # the soft and the hard limit for transfers in flight
         self._ready: deque[Transfer | Exception] = deque()
         self._pending: deque[PoolTask[list[Transfer | Exception]]] = deque()
@@ -166,7 +184,7 @@ class Prefetcher:
             least = min(2, self._max_bytes // size - 2) if size else 0
             depth = min(depth, max(0, least, self._budget_bytes // size if size else 0))
         while len(self._pending) < depth + needed and self._first_unsubmitted < end:
-            self._pending.append(self._workers.submit(self._next_job(collator, options, self._batches_per_transfer)))
+            self._pending.append(self._workers.submit(self._next_job(collator, options, self._pace.batches)))
         return bool(size or not decodes)
 
     def _next_job(
@@ -174,7 +192,8 @@ class Prefetcher:
     ) -> Callable[[], list[Transfer | Exception]]:
         first = self._first_unsubmitted
         self._first_unsubmitted += self._order.run_length(first, batches)
-        load = partial(self._loader.load, first, self._first_unsubmitted - first, collator, options)
+        batches = self._first_unsubmitted - first
+        load = partial(self._pace.timed, partial(self._loader.load, first, batches, collator, options), batches)
         return lambda: _without_cycles(load())
 
     def _plan(self, device: Device, transform: Transform | None) -> Collator:
@@ -189,7 +208,8 @@ class Prefetcher:
             self._batches_per_transfer = max(1, min(self._batches_per_transfer, int(_TRANSFER_SECONDS / seconds)))
         if transform and transform.has_per_sample:  # its results may be far larger than the records
             most = 4 * transfer_bytes // max(1, transform.record_bytes * self._order.size)
-            self._batches_per_transfer = 1 if transform.is_slow else max(1, min(self._batches_per_transfer, most))
+            is_single = transform.is_slow or (transform.runs_user_code and self._prefetch is not None)
+            self._batches_per_transfer = 1 if is_single else max(1, min(self._batches_per_transfer, most))
         if self._loader.is_seeded and self._order.has_gaps:  # the user's code gets whole batches, which may be uneven
             self._batches_per_transfer = 1
         if self._prefetch is None:
@@ -202,6 +222,8 @@ class Prefetcher:
         else:
             self._batches_per_transfer = max(1, min(self._batches_per_transfer, self._prefetch // (self._threads + 1)))
             self._depth = max(1, (self._prefetch + 1) // self._batches_per_transfer - 1)
+        most = self._batches_per_transfer
+        self._pace = _Pace(1 if transform and transform.runs_user_code else most, most)
         return kind(device, self._depth)
 
 

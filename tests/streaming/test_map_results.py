@@ -1,6 +1,7 @@
 """What a `map=` function draws and returns reaches the batch, whichever way each result is stored."""
 
 import numpy as np
+import pytest
 
 import blobflow as bf
 from blobflow.operators.data.mapping import _ReusedRng
@@ -27,3 +28,17 @@ def test_results_of_mixed_types_and_reused_buffers_fill_one_column():
     (batch,) = bf.stream({"i": np.arange(30)}, map=function, batch_size=30, threads=1)
     assert batch["x"].dtype == np.float64 and batch["x"].tolist() == [[i, i] for i in range(30)]
     assert batch["y"].dtype == np.int64 and batch["y"].tolist() == list(range(30))
+
+
+def test_grouping_batches_changes_no_result_and_an_error_comes_after_the_good_batches():
+    def function(sample, rng):
+        return {"x": rng.random() + 1 / (int(sample["i"]) - 2901), "ids": np.arange(sample["i"] % 5)}
+
+    def batches(**keywords):
+        found = []
+        with pytest.raises(ZeroDivisionError, match="2901"):
+            for batch in bf.stream({"i": np.arange(3000)}, map=function, batch_size=4, pad={"ids": 0}, **keywords):
+                found.append({name: value.tolist() for name, value in batch.items()})
+        return found
+
+    assert len(grouped := batches()) == 725 and grouped == batches(prefetch=0)
