@@ -39,7 +39,7 @@ OPERATORS = {
     "math.activations": "HardSwish Gelu HardSigmoid HardSigmoidGradient Selu SeluGradient ThresholdedRelu ThresholdedReluGradient Softsign SoftsignGradient Swish Mish",
     "math.binary": "Add AddGradient Sub SubGradient Mul MulGradient Div DivGradient Pow PowGradient EQ NE LT LE GT GE And Or",
     "math.einsum": "Einsum",
-    "math.fourier": "FFT",
+    "math.fourier": "FFT FFTGradient",
     "math.functions": "Reciprocal Rsqrt Log1p Expm1 Erf Floor Ceil Round Sign IsNaN Sin Cos Tan Sinh Cosh Asin Acos Atan Asinh Acosh Atanh Atan2",
     "math.integers": "FloorDiv Mod BitwiseAnd BitwiseOr BitwiseXor Xor BitShift BitCast",
     "math.linear": "FC FCTransposed FCGradient MatMul BatchMatMul BatchMatMulGradient DotProduct DotProductGradient MatrixInverse Determinant",

@@ -27,7 +27,8 @@ def add_model(net: Builder, model: Model, inputs: Any, until: Any, trainable: bo
     graph = Graph(model.net, PathSandbox()).checked()
     given = _given(net, model, inputs)
     outputs = list(model.outputs) if until is None else listed(until)
-    part = slice_of(graph, outputs, given)
+    unused = model.inputs.keys() - graph.inputs.keys()  # an exporter may declare an input that no operator reads
+    part = slice_of(graph, outputs, [name for name in given if name not in unused])
     for name in part.reads:
         if name in model.inputs and name not in given:
             raise NetError(f'the model\'s input "{name}" is not given', f'give inputs={{"{name}": blob}}')

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from blobflow.operators.base import Gradient, check_gradient, shaped
 from blobflow.operators.common.arrays import widened
 from blobflow.proto.errors import ShapeError
-from blobflow.runtime.gradient import refuses
+from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import Dim, axis_in
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
@@ -19,7 +20,6 @@ class FFT(Operator):
 
     inputs, outputs = (Port("X", FLOATS, rank=2, or_more=True),), (Port("Y", like="X"),)
     host_only = allocates = True
-    gradient = refuses("it is implemented for inference only")
     axis: int = arg(default=-2, doc="The axis to transform.")
     length: int = arg(default=0, ge=0, doc="The signal is cut or padded with zeros to this length, unless it is 0.")
     inverse: bool = arg(default=False, doc="Go from the spectrum to the signal.")
@@ -43,8 +43,40 @@ class FFT(Operator):
         return Spec((*x.shape[:axis], self._size(x.shape[axis]), *x.shape[axis + 1 : -1], last))
 
     def run(self, x: Array) -> Array:
-        wide = np.asarray(widened(x))
-        signal = wide[..., 0] if x.shape[-1] == 1 else wide[..., 0] + 1j * wide[..., 1]
         transform = getattr(np.fft, "i" * self.inverse + "r" * self.onesided + "fft")
-        y = transform(signal, self.length or None, self.axis % x.ndim)
+        y = transform(_as_numbers(x), self.length or None, self.axis % x.ndim)
         return np.stack([y.real, y.imag] if y.dtype.kind == "c" else [y], -1).astype(x.dtype, order="C")
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.gradient_op("FFTGradient", g.x, g.dy)
+
+
+def _as_numbers(x: Array) -> Array:
+    wide = np.asarray(widened(x))
+    return wide[..., 0] if x.shape[-1] == 1 else wide[..., 0] + 1j * wide[..., 1]
+
+
+@register
+class FFTGradient(Gradient[FFT]):
+    """The adjoint transform of dY, in the shape of X."""
+
+    inputs, outputs = (*FFT.inputs, Port("dY", like="X")), (Port("dX", like="X"),)
+    host_only = True
+
+    def infer(self, x: Spec, dy: Spec) -> Spec:
+        check_gradient(self.forward.infer(x), dY=dy)
+        return shaped(x)
+
+    def run(self, x: Array, dy: Array) -> Array:
+        op, axis = self.forward, self.forward.axis % x.ndim
+        given = np.moveaxis(_as_numbers(dy), axis, -1)
+        if not op.inverse:
+            adjoint = np.fft.ifft(given, op.length or x.shape[axis], norm="forward")
+        else:
+            adjoint = (np.fft.rfft if op.onesided else np.fft.fft)(given, norm="forward")
+            if op.onesided:  # these frequencies stand for their mirror images too
+                adjoint[..., 1 : (given.shape[-1] + 1) // 2] *= 2
+        dx, size = np.zeros(x.shape, x.dtype), min(x.shape[axis], adjoint.shape[-1])
+        parts = np.stack([adjoint.real, adjoint.imag], -1)[..., :size, : x.shape[-1]]
+        np.moveaxis(dx, axis, -2)[..., :size, :] = parts
+        return dx

@@ -61,3 +61,13 @@ def test_a_tuned_model_is_saved_and_loaded(folder, tmp_path):
         for name in tuned.inputs:
             ws.feed(name, case.inputs[name], case.lod.get(name))
         np.testing.assert_array_equal(ws.run(tuned.net, fetch=[y])[y], want)
+
+
+def test_an_input_that_no_operator_reads_may_be_given(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[N] x, float[N] idle) => (float[N] y) {y = Neg(x)}'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    net, ws = bf.Net(), bf.Workspace()
+    x = net.constant([1.0, -2.0])
+    y = net.add_model(bf.load(tmp_path / "m.onnx"), {"x": x, "idle": x})
+    assert ws.run(net, fetch=[y])[y].tolist() == [-1, 2]
