@@ -1,6 +1,7 @@
 """Constants, and other tensors that are made from nothing but sizes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,27 +15,20 @@ from blobflow.runtime.ir.dims import axis_in
 
 
 @rule("Constant")
-def constant(
-    net: OnnxWriter,
-    *,
-    value: Value | None = None,
-    value_float: float | None = None,
-    value_floats: list[float] | None = None,
-    value_int: int | None = None,
-    value_ints: list[int] | None = None,
-    value_string: str | None = None,
-    value_strings: list[str] | None = None,
-) -> Value:
+def constant(net: OnnxWriter, *, value: Value | None = None, **plain: Any) -> Value:
+    """In the place of a tensor it may have `value_int`, `value_floats`, `value_string` and the like."""
     if value:
         return value
-    for numbers, dtype in ((value_float, "f"), (value_floats, "f"), (value_int, "i8"), (value_ints, "i8")):
-        if numbers is not None:
-            return net.value(numbers, dtype)
-    texts = value_strings if value_string is None else [value_string]
-    if texts is None:
+    if not plain:
         raise NetError("it has no value")
+    name, given = plain.popitem()
+    if name == "sparse_value":
+        raise NotTranslated(f"{name}={given!r:.60}")
+    if "string" not in name:
+        return net.value(given, np.float32 if "float" in name else np.int64)
+    texts = [given] if isinstance(given, str) else given
     strings = string_array([text.encode(errors="surrogateescape") for text in texts])
-    return net.value(strings if value_string is None else strings.reshape(()))
+    return net.value(strings.reshape(np.shape(given)))
 
 
 @rule("ConstantOfShape")

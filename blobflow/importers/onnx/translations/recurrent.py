@@ -78,9 +78,7 @@ def _layer(
     functions = _activations(names, activation_alpha, activation_beta, clip)
     results = []
     for at, reverse in enumerate(reverses):
-        biases = (
-            net.apply_many("Split", 2, b.pick(0, at), axis=0) if b else [net.full([gates * hidden], 0, x.dtype)] * 2
-        )
+        biases = _parts(b.pick(0, at), 2, 0) if b else [net.full([gates * hidden], 0, x.dtype)] * 2
         weights = [w.pick(0, at), r.pick(0, at), *biases]
         states = [
             each.pick(layout, at) if each else net.full([x.size(1), hidden], 0, x.dtype)
@@ -89,7 +87,7 @@ def _layer(
         own = names[at * count : (at + 1) * count]
         is_fused = (own == cell.activations or own == ["relu"]) and (kind != "GRU" or linear_before_reset)
         if is_fused and clip is None and not peepholes:
-            parts = (net.apply_many("Split", gates, each, axis=0) for each in weights)
+            parts = (_parts(each, gates, 0) for each in weights)
             ordered = [net.concat([each[gate] for gate in cell.gates]) for each in parts]
             options = {"activation": own[0]} if kind == "RNN" else {}
             operands = [x, *ordered, *states, *filter(None, [lengths])]
@@ -114,13 +112,9 @@ def _looped(
     net, (w, r, w_bias, r_bias) = x.net, weights
 
     def oriented(sequence: Value) -> Value:
-        return (
-            sequence
-            if not reverse
-            else reversed_within(sequence, lengths, 1, 0)
-            if lengths
-            else sequence.cut(0, -1, -END, -1)
-        )
+        if not reverse:
+            return sequence
+        return reversed_within(sequence, lengths, 1, 0) if lengths else sequence.cut(0, -1, -END, -1)
 
     given = oriented(x).apply("FC", w, w_bias, axis=2)
 

@@ -1,6 +1,7 @@
 """Resizing, sampling, and the operators of detectors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -105,24 +106,12 @@ def affine_grid(net: OnnxWriter, theta: Value, size: Value, *, align_corners: in
 
 @rule("DeformConv")
 def deformable(
-    net: OnnxWriter,
-    x: Value,
-    w: Value,
-    offsets: Value,
-    b: Value | None,
-    mask: Value | None,
-    *,
-    group: int,
-    offset_group: int,
-    kernel_shape: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
+    net: OnnxWriter, x: Value, w: Value, offsets: Value, b: Value | None, mask: Value | None, **window: Any
 ) -> Value:
+    """The operator's arguments have the attributes' names, and it takes the kernel's shape from W."""
     if x.rank != 4:
         raise NotTranslated(f"{counted(x.rank - 2, 'spatial dimension')}")
-    steps = {"strides": strides, "dilations": dilations, "pads": pads}
-    y = x.apply("DeformableConv", w, offsets, *filter(None, [mask]), group=group, offset_group=offset_group, **steps)
+    y = x.apply("DeformableConv", w, offsets, *filter(None, [mask]), **window | {"kernel_shape": None})
     return y + b.along(1, 4) if b else y
 
 

@@ -38,8 +38,9 @@ def _listed(name: str, values: Sequence[int] | None, count: int, least: int) -> 
 
 
 def slides_of(
-    kernels: Sequence[Any], strides: Sequence[int] | None, dilations: Sequence[int] | None, pads: Sequence[int] | None
+    kernels: Sequence[Any], strides: Sequence[int] = (), dilations: Sequence[int] = (), pads: Sequence[int] = ()
 ) -> list[Slide]:
+    """Reads the attributes that all window operators share. A rule collects those in `**window`."""
     if not all(isinstance(size, int) for size in kernels):
         raise NotTranslated("a kernel whose size only running can tell")
     rank = len(kernels)
@@ -93,19 +94,9 @@ def _arguments(slides: Sequence[Slide]) -> dict[str, Any]:
 
 @rule("Conv")
 def convolve(
-    net: OnnxWriter,
-    x: Value,
-    w: Value,
-    b: Value | None,
-    *,
-    group: int,
-    auto_pad: str,
-    kernel_shape: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
+    net: OnnxWriter, x: Value, w: Value, b: Value | None, *, group: int, auto_pad: str, **window: Any
 ) -> Value:
-    slides = with_auto_pad(x, slides_of(kernel_shape or w.shape[2:], strides, dilations, pads), auto_pad)
+    slides = with_auto_pad(x, slides_of(window.pop("kernel_shape", ()) or w.shape[2:], **window), auto_pad)
     x = x.with_rank(2 + len(slides))
     if not _is_fixed(slides):
         x, slides = _padded(x, slides)
@@ -123,14 +114,12 @@ def convolve_transposed(
     *,
     group: int,
     auto_pad: str,
-    kernel_shape: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
     output_padding: Sequence[int] | None = None,
     output_shape: Sequence[int] | None = None,
+    **window: Any,
 ) -> Value:
-    slides = slides_of(kernel_shape or w.shape[2:], strides, dilations, None if auto_pad == "VALID" else pads)
+    window |= {"pads": ()} if auto_pad == "VALID" else {}
+    slides = slides_of(window.pop("kernel_shape", ()) or w.shape[2:], **window)
     x = x.with_rank(2 + len(slides))
     extras = _listed("output_padding", output_padding, len(slides), 0)
     is_same = "SAME" in one_of("auto_pad", auto_pad or "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -229,16 +218,14 @@ def _pool(
     *,
     kernel_shape: Sequence[int],
     auto_pad: str,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
     ceil_mode: int = 0,
     storage_order: int = 0,
     count_include_pad: int = 0,
     p: int = 2,
+    **window: Any,
 ) -> Any:
     x = x.with_rank(2 + len(kernel_shape))
-    stated = with_auto_pad(x, slides_of(kernel_shape, strides, dilations, pads), auto_pad)
+    stated = with_auto_pad(x, slides_of(kernel_shape, **window), auto_pad)
     slides = _rounded_up(stated) if ceil_mode and "SAME" not in auto_pad else stated
     if kind == "max":
         return _max_pool(x, slides, storage_order)
@@ -256,17 +243,8 @@ rules({f"Global{kind}": kind for kind in ("MaxPool", "AveragePool", "LpPool")}, 
 
 
 @rule("MaxUnpool")
-def unpool(
-    net: OnnxWriter,
-    x: Value,
-    places: Value,
-    shape: Value | None,
-    *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-) -> Value:
-    slides = enumerate(slides_of(kernel_shape, strides, None, pads), 2)
+def unpool(net: OnnxWriter, x: Value, places: Value, shape: Value | None, **window: Any) -> Value:
+    slides = enumerate(slides_of(window.pop("kernel_shape"), **window), 2)
     sizes = [(x.size(axis) - 1) * s.stride + (s.kernel - s.before - s.after) for axis, s in slides]
     zeros = net.full(shape or [x.size(0), x.size(1), *sizes], 0, x.dtype)
     flat = (each.apply("FlattenToVec") for each in (zeros, places, x))
@@ -274,19 +252,10 @@ def unpool(
 
 
 @rule("Col2Im")
-def fold(
-    net: OnnxWriter,
-    x: Value,
-    image_shape: Value,
-    block_shape: Value,
-    *,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-) -> Value:
+def fold(net: OnnxWriter, x: Value, image_shape: Value, block_shape: Value, **window: Any) -> Value:
     """Adds each element at its place in the flattened, padded image."""
     rank = image_shape.count
-    slides = slides_of([1] * rank, strides, dilations, pads)
+    slides = slides_of([1] * rank, **window)
     places, sizes, channels = net.value(0, np.int64), list[Value](), net.value(x.size(1), np.int64)
     for at, slide in enumerate(slides):
         kernel, size = block_shape.pick(0, at), image_shape.pick(0, at) + (slide.before + slide.after)
