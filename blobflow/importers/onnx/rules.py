@@ -73,6 +73,15 @@ def rules(table: Mapping[str, Any], function: Callable[..., Any], ignores: str =
         rule(name, ignores=ignores)(functools.partial(function, entry))
 
 
+def alike(*names: str, **renamed: str) -> None:
+    """Registers operators that blobflow has with the same inputs and attributes, under the same name or another."""
+
+    def translate(kind: str, net: OnnxWriter, *inputs: Value, **attributes: Any) -> Value:
+        return net.apply(kind, *inputs, **attributes)
+
+    rules({name: name for name in names} | renamed, translate)
+
+
 def check_node(node: onnx.NodeProto, schema: Any, attributes: Mapping[str, onnx.AttributeProto]) -> None:
     """Checks what rules rely on: the number of inputs and outputs, and the attributes' types."""
     for noun, count, least, most in (

@@ -8,36 +8,20 @@ from typing import Any
 import numpy as np
 
 from blobflow.importers.onnx.files import dtype_for
-from blobflow.importers.onnx.rules import one_of, rule, rules
+from blobflow.importers.onnx.rules import alike, one_of, rule, rules
 from blobflow.importers.onnx.values import OnnxWriter, Value
 from blobflow.importers.writing.writer import NotTranslated
 
 _ALIKE = """Abs Acos Acosh Add And Asin Asinh Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh Erf Expm1
 Floor HardSwish Log1p Mish Mul Not Or Reciprocal Round Sigmoid Sin Sinh Softplus Softsign Sqrt Sub Tan Tanh Xor"""
-_RENAMED = {
-    "Neg": "Negative",
-    "Equal": "EQ",
-    "Less": "LT",
-    "LessOrEqual": "LE",
-    "Greater": "GT",
-    "GreaterOrEqual": "GE",
-}
-
-
-def _plain(kind: str, net: OnnxWriter, *inputs: Value) -> Value:
-    return net.apply(kind, *inputs)
-
-
-def _with_alpha(kind: str, net: OnnxWriter, x: Value, *, alpha: float, beta: float | None = None) -> Value:
-    return x.apply(kind, alpha=alpha, beta=beta)
 
 
 def _folded(combine: Callable[[Value, Value], Value], net: OnnxWriter, *inputs: Value) -> Value:
     return functools.reduce(combine, inputs)
 
 
-rules({name: name for name in _ALIKE.split()} | _RENAMED, _plain)
-rules({name: name for name in ("Elu", "LeakyRelu", "ThresholdedRelu", "HardSigmoid")}, _with_alpha)
+alike(*_ALIKE.split(), "Elu", "LeakyRelu", "ThresholdedRelu", "HardSigmoid", Neg="Negative")
+alike(Equal="EQ", Less="LT", LessOrEqual="LE", Greater="GT", GreaterOrEqual="GE")
 rules({"Sum": Value.__add__, "Max": Value.maximum, "Min": Value.minimum}, _folded)
 
 

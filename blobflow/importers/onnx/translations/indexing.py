@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.importers.onnx.rules import one_of, rule, rules
+from blobflow.importers.onnx.rules import alike, one_of, rule, rules
 from blobflow.importers.onnx.translations.shapes import on_all_axes
 from blobflow.importers.onnx.values import END, OnnxWriter, Value
 from blobflow.importers.writing.writer import NotTranslated
 from blobflow.proto.errors import ShapeError
+
+alike("GatherElements", "NonZero")
 
 
 @rule("Slice")
@@ -34,11 +36,6 @@ def gather(net: OnnxWriter, x: Value, indices: Value, *, axis: int) -> Value:
     if indices.spec.shape == () and indices.dtype.kind == "i" and (index := indices.constant) is not None:
         return x.pick(axis, min(int(index), END - 1))  # a view, where a Gather would copy
     return x.take(indices, axis)
-
-
-@rule("GatherElements")
-def gather_elements(net: OnnxWriter, x: Value, indices: Value, *, axis: int) -> Value:
-    return x.apply("GatherElements", indices, axis=axis)
 
 
 @rule("GatherND")
@@ -77,11 +74,6 @@ def update_cache(net: OnnxWriter, x: Value, update: Value, starts: Value | None,
 @rule("Compress")
 def compress(net: OnnxWriter, x: Value, condition: Value, *, axis: int | None = None) -> Value:
     return (x.apply("FlattenToVec") if axis is None else x).take(condition.apply("NonZero").pick(0, 0), axis or 0)
-
-
-@rule("NonZero")
-def nonzero(net: OnnxWriter, x: Value) -> Value:
-    return x.apply("NonZero")
 
 
 @rule("Trilu")

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.importers.onnx.rules import one_of, rule, rules
+from blobflow.importers.onnx.rules import alike, one_of, rule, rules
 from blobflow.importers.onnx.translations.shapes import flatten
 from blobflow.importers.onnx.values import OnnxWriter, Value
 from blobflow.importers.writing.writer import NotTranslated
 from blobflow.proto.errors import ShapeError
+
+alike("Einsum", "LRN", InstanceNormalization="InstanceNorm")
 
 
 @rule("MatMul")
@@ -34,11 +36,6 @@ def gemm(
     y = a.apply("BatchMatMul", b, trans_a=bool(transA), trans_b=bool(transB), broadcast=True)
     y = y if alpha == 1 else y * alpha
     return y + (c if beta == 1 else c * beta) if c and beta else y
-
-
-@rule("Einsum")
-def einsum(net: OnnxWriter, *inputs: Value, equation: str) -> Value:
-    return net.apply("Einsum", *inputs, equation=equation)
 
 
 @rule("Det")
@@ -103,11 +100,6 @@ def batch_norm(
     return [y, *statistics] if training_mode else y
 
 
-@rule("InstanceNormalization")
-def instance_norm(net: OnnxWriter, x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
-    return x.apply("InstanceNorm", scale, bias, epsilon=epsilon)
-
-
 @rule("LayerNormalization", ignores="stash_type")
 def layer_norm(net: OnnxWriter, x: Value, scale: Value, bias: Value | None, *, axis: int, epsilon: float) -> Any:
     outputs = 3 if len(net.wanted) > 1 else 1
@@ -129,11 +121,6 @@ def layer_norm(net: OnnxWriter, x: Value, scale: Value, bias: Value | None, *, a
 def lp_norm(net: OnnxWriter, x: Value, *, axis: int, p: int) -> Value:
     norms = x.apply(f"ReduceL{one_of('p', p, 1, 2)}", axes=[axis])
     return norms.equals(0).where(0, x / norms)
-
-
-@rule("LRN")
-def local_norm(net: OnnxWriter, x: Value, *, size: int, alpha: float, beta: float, bias: float) -> Value:
-    return x.apply("LRN", size=size, alpha=alpha, beta=beta, bias=bias)
 
 
 @rule("Dropout", ignores="seed")

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.importers.onnx.rules import one_of, rule
+from blobflow.importers.onnx.rules import alike, one_of, rule
 from blobflow.importers.onnx.values import END, OnnxWriter, Size, Value
 from blobflow.importers.writing.writer import NotTranslated
 from blobflow.proto.errors import NetError, ShapeError, counted
+
+alike("Expand", "Size", Tile="NumpyTile")
 
 
 @rule("Identity", "Optional", "OptionalGetElement")
@@ -31,11 +33,6 @@ def shape_of(net: OnnxWriter, x: Value, *, start: int = 0, end: int | None = Non
         return x.dims().cut(0, start, END if end is None else end)
     axes = range(x.rank)[start:end]
     return x.dims(axes) if axes else net.value([], np.int64)
-
-
-@rule("Size")
-def size(net: OnnxWriter, x: Value) -> Value:
-    return x.apply("Size")
 
 
 @rule("Reshape")
@@ -89,16 +86,6 @@ def split_up(net: OnnxWriter, x: Value, split: Value | None, *, axis: int, num_o
         raise NetError(f"num_outputs is {num_outputs}, but it has {counted(parts, 'output')}")
     step = (x.size(axis) + (parts - 1)) // parts
     return [x.cut(axis, step * at, step * (at + 1)) for at in range(parts)]
-
-
-@rule("Expand")
-def expand(net: OnnxWriter, x: Value, shape: Value) -> Value:
-    return x.apply("Expand", shape)
-
-
-@rule("Tile")
-def tile(net: OnnxWriter, x: Value, repeats: Value) -> Value:
-    return x.apply("NumpyTile", repeats)
 
 
 def on_all_axes(x: Value, axes: Value | None, values: Value, default: int) -> Value:
