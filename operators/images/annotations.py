@@ -13,7 +13,7 @@ from blobflow.runtime.ir.values import Array, Checked, TensorList
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, FLOAT32, NUMBERS, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.transforms.per_sample import PerSample, as_batch
+from blobflow.runtime.transforms.per_sample import PerSample
 from blobflow.runtime.transforms.sample_context import SampleContext
 
 
@@ -29,9 +29,6 @@ class MatchMask(OnImages):
     takes_deferred = False
     image_layout: Literal["HWC", "CHW", "HW"] = arg(default="HWC", doc="The layout of `images`.")
     squeeze: bool = arg(default=False, doc="The masks have one channel, and the result is HW.")
-
-    def as_batches(self, x: Checked, *more: Checked) -> tuple[Checked, ...]:
-        return tuple(map(as_batch, (x, *more)))
 
     def infer(self, masks: Spec, images: Spec) -> Spec:
         channels = self.dims_of(masks)["C"]
@@ -69,9 +66,6 @@ class MoveBoxes(PerSample):
 
     def is_batch(self, *inputs: Spec) -> bool:
         return len(inputs[1].shape) > 1
-
-    def as_batches(self, x: Checked, *more: Checked) -> tuple[Checked, ...]:
-        return tuple(map(as_batch, (x, *more)))
 
     def infer(self, boxes: Spec, *geometries: Spec) -> Spec:
         batched = self.is_batch(boxes, *geometries)

@@ -32,13 +32,6 @@ from blobflow.runtime.transforms.sample_context import SampleContext
 _HALF = np.dtype(np.float16)
 
 
-def _pairs(views: Views, vertical: Any, horizontal: Any) -> Array:
-    """Whether each image is flipped along each axis."""
-    flips = np.empty(views.extent.shape, bool)
-    flips[:, 0], flips[:, 1] = vertical, horizontal
-    return flips
-
-
 @register
 class CoinFlip(Drawing):
     """A 0 or 1 for each sample of `like`, or with no input, for each record of the net's Read."""
@@ -65,7 +58,7 @@ class Flip(Moving):
         self, context: SampleContext, x: Checked, horizontal: Array | None = None, vertical: Array | None = None
     ) -> Checked:
         views = self.views(context, x)
-        flips = _pairs(views, given(vertical, self.vertical), given(horizontal, self.horizontal))
+        flips = views.pairs(given(vertical, self.vertical), given(horizontal, self.horizontal))
         return self.with_geometry(views.flipped(*flips.T), lambda: geometry_of(1, 0, views.extent, flips))
 
 
@@ -162,14 +155,13 @@ class CropMirrorNormalize(Moving):
             views.flipped(0, mirrored), Canvas(layout, computed, norms.astype(np.float32), **placing), dtype
         )
         extent = placing.get("extent", views.extent)
-        return self.with_geometry(result, lambda: geometry_of(1, -start, extent, _pairs(views, 0, mirrored)))
+        return self.with_geometry(result, lambda: geometry_of(1, -start, extent, views.pairs(0, mirrored)))
 
     def _cropped(self, views: Views, pos_y: Any, pos_x: Any, mirrored: Any) -> tuple[Views, Array, dict[str, Any]]:
         """Returns the cropped views, the crops' corners, and the Canvas arguments that place any that need padding."""
         crop: Any = self._crop()
         # float32 like the arguments, so that 0.7 * 5 is exactly 3.5
-        position = np.empty(views.extent.shape, np.float32)
-        position[:, 0], position[:, 1] = pos_y, pos_x
+        position = views.pairs(pos_y, pos_x, np.float32)
         outside = ~((position >= 0) & (position <= 1)).all(axis=1)
         refuse_rows(
             outside, lambda row: "crop_pos_y and crop_pos_x must be from 0 to 1, not {} and {}".format(*position[row])

@@ -85,9 +85,14 @@ class Views(Deferred):
             start = np.where(self.flips, self.extent - start - extent, start)
         return replace(self, start=self.start + start, extent=self._each(extent), dense=dense)
 
+    def pairs(self, vertical: Any, horizontal: Any, dtype: Any = bool) -> Array:
+        """Returns a pair for each image. Each side is one value for all the images, or one for each."""
+        pairs = np.empty(self.full.shape, dtype)
+        pairs[:, 0], pairs[:, 1] = vertical, horizontal
+        return pairs
+
     def flipped(self, vertical: Any, horizontal: Any) -> Self:
-        flips = np.zeros(self.full.shape, bool)
-        flips[:, 0], flips[:, 1] = vertical, horizontal
+        flips = self.pairs(vertical, horizontal)
         return replace(self, flips=flips if self.flips is None else flips ^ self.flips)
 
     def resized(self, context: SampleContext, size: Any, filter: int | Array, dense: tuple[int, ...] | None) -> Self:
@@ -179,14 +184,14 @@ def render(context: SampleContext, views: Views, canvas: Canvas) -> Checked:
     )
     channels = views.channels if canvas.channels is None else np.full(len(views), canvas.channels)
     dims = {"H": extent[:, 0], "W": extent[:, 1], "C": channels}
-    shapes = np.stack([dims[letter] for letter in canvas.layout], axis=1)
+    shapes = np.stack(in_layout(canvas.layout, *dims.values()), axis=1)
     offsets = offsets_of(shapes.prod(axis=1))
     if views.dense is None:
         data = context.empty(views.device, (int(offsets[-1]),), canvas.dtype)
         result: Checked = TensorList(data, shapes)
     else:
-        dense = dict(zip("HWC", (*views.dense, canvas.channels or common_channels(views)), strict=True))
-        result = data = context.empty(views.device, (len(views), *map(dense.__getitem__, canvas.layout)), canvas.dtype)
+        dense = in_layout(canvas.layout, *views.dense, canvas.channels or common_channels(views))
+        result = data = context.empty(views.device, (len(views), *dense), canvas.dtype)
     if canvas.fill is not None:
         fill = canvas.fill.astype(canvas.dtype).reshape(-1, *[1] * (len(canvas.layout) - 1 - canvas.layout.find("C")))
         fill = context.on(views.device, fill if "C" in canvas.layout else fill.reshape(1))
@@ -195,6 +200,11 @@ def render(context: SampleContext, views: Views, canvas: Canvas) -> Checked:
     if data.size:
         _run_warp(context, views, canvas, data, address_of(data) + offsets[:-1] * canvas.dtype.itemsize, dims)
     return result
+
+
+def in_layout(layout: str, *sizes: Any) -> tuple[Any, ...]:
+    """Puts a height, a width and a number of channels in the order of a layout."""
+    return tuple(sizes["HWC".index(letter)] for letter in layout)
 
 
 def common_channels(views: Views) -> int:

@@ -68,7 +68,7 @@ class PerSample(Operator):
 
     def as_batches(self, x: Checked, *more: Checked) -> tuple[Checked, ...]:
         """Turns inputs that are one sample into batches of one."""
-        return as_batch(x), *more
+        return tuple(map(as_batch, (x, *more)))
 
     def _key_without_reader(self, context: Context, count: int) -> RngKey:
         seed, run = (0, 0) if self.pure else context.random_key(self, context.shared.seed)

@@ -12,7 +12,7 @@ from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, FLOAT32, INT32, NUMBERS, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.transforms.per_sample import PerSample, as_batch
+from blobflow.runtime.transforms.per_sample import PerSample
 from blobflow.runtime.transforms.sample_context import SampleContext
 
 
@@ -75,9 +75,6 @@ class SelectSamples(PerSample):
 
     def is_batch(self, *inputs: Spec) -> bool:
         return bool(inputs[0].shape)
-
-    def as_batches(self, x: Checked, *more: Checked) -> tuple[Checked, ...]:
-        return tuple(map(as_batch, (x, *more)))
 
     def infer(self, chosen: Spec, a: Spec, b: Spec) -> Spec:
         batched = len(chosen.shape)

@@ -8,7 +8,7 @@ import numpy as np
 from blobflow.operators.images.edits import jobs
 from blobflow.operators.images.edits.jobs import Edit, PixelFormat
 from blobflow.operators.images.encoded import PART_PIXELS
-from blobflow.operators.images.views import Views, common_channels, refuse_rows
+from blobflow.operators.images.views import Views, common_channels, in_layout, refuse_rows
 from blobflow.readers.transforms.addressed import Addressed
 from blobflow.readers.transforms.launch import address_of, launch, left_to_host
 from blobflow.runtime.devices import Device
@@ -101,12 +101,8 @@ class Edits(Deferred):
         table[:, jobs.SOURCE] = np.where(passes == 0, source.addresses[rows], np.roll(targets, 1))
         run_jobs(context, device, format, table, passes, (source, arrays, data, scratch))
 
-        dims = {"H": self.extent[:, 0], "W": self.extent[:, 1], "C": np.full(len(self), format.out_channels)}
-        shapes, dense = np.stack([dims[letter] for letter in views.layout], axis=1), None
-        if self.dense is not None:
-            dense = tuple(
-                map(dict(zip("HWC", (*self.dense, format.out_channels), strict=True)).__getitem__, views.layout)
-            )
+        shapes = np.stack(in_layout(views.layout, *self.extent.T, np.full(len(self), format.out_channels)), axis=1)
+        dense = self.dense and in_layout(views.layout, *self.dense, format.out_channels)
         addresses = np.where(counts > 0, results, source.addresses)
         return Addressed(addresses, shapes, dense, dtype, device, (data, source)), data
 
