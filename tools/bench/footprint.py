@@ -14,7 +14,7 @@ import blobflow as bf
 from blobflow.tools.bench.datasets import Images
 from blobflow.tools.bench.harness import Figure, Settings, at_most, isolated, process_status, require_proc, wall_seconds
 from blobflow.tools.bench.loading.streaming import NET, SMALL
-from blobflow.tools.bench.nets.architectures import INPUT, SAMPLE, resnet50, squeezenet
+from blobflow.tools.bench.nets.architectures import INPUT, SAMPLE, operator, resnet50, squeezenet
 
 _TENFOLD_WITH_NOISE = 12
 
@@ -87,10 +87,8 @@ def _small_records(settings: Settings, count: int, fields: int) -> Path:
 
 def _reading(fields: int) -> bytes:
     names = [f"f{i}" for i in range(fields)]
-    reader = bf.OpDef(type="CreateReader", input=["db"], output=["reader"])
-    reader.arg.add(name="shuffle", i=1)
-    reader.arg.add(name="batch_size", i=256)
-    ops = [bf.OpDef(type="CreateDB", output=["db"]), reader, bf.OpDef(type="Read", input=["reader"], output=names)]
+    reader = operator("CreateReader", ["db"], ["reader"], shuffle=1, batch_size=256)
+    ops = [operator("CreateDB", [], ["db"]), reader, operator("Read", ["reader"], names)]
     return bf.NetDef(op=ops, external_output=names).SerializeToString()
 
 
@@ -100,9 +98,7 @@ def growth(settings: Settings) -> Iterator[Figure]:
         return lambda: sum(1 for _ in bf.stream(_reading(fields), db=path))
 
     def chain(operators: int) -> Callable[[], object]:
-        net = bf.NetDef(
-            op=[bf.OpDef(type=("Relu", "Scale")[i % 2], input=["x"], output=["x"]) for i in range(operators)]
-        )
+        net = bf.NetDef(op=[operator(("Relu", "Scale")[i % 2], ["x"], ["x"]) for i in range(operators)])
 
         def check_compile_and_run() -> None:
             with bf.Workspace() as workspace:

@@ -14,8 +14,8 @@ import blobflow as bf
 from blobflow.proto import CaffeDatum
 from blobflow.proto.example_pb2 import Example, Feature
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.arguments import encode_argument
 from blobflow.tools.bench.harness import cpu_seconds, imported, require
+from blobflow.tools.bench.nets.architectures import operator
 
 BATCH, CROP = 100, 56
 
@@ -92,9 +92,8 @@ def loader(samples: Any, seconds: float, _: object) -> float:
 
 def caffe2(count: int, path: Path, seconds: float, time: Callable[..., float]) -> float:
     """Times Caffe2's reader, which does not shuffle."""
-    opening = [encode_argument("db", str(path)), encode_argument("db_type", "minidb")]
-    net = bf.NetDef(op=[bf.OpDef(type="CreateDB", output=["db"], arg=opening)])
-    net.op.add(type="TensorProtosDBInput", input=["db"], output=["x", "y"], arg=[encode_argument("batch_size", BATCH)])
+    opening = operator("CreateDB", [], ["db"], db=str(path), db_type="minidb")
+    net = bf.NetDef(op=[opening, operator("TensorProtosDBInput", ["db"], ["x", "y"], batch_size=BATCH)])
     return time(net, {}, {}, seconds) * count / BATCH
 
 

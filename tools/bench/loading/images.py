@@ -169,7 +169,6 @@ def _window(width: int, height: int) -> tuple[int, int, int, int]:
 
 
 def _data_loader(size: int, on_gpu: bool, photos: Photos, workers: int, seconds: float) -> float:
-    require("PIL", "Pillow")
     torch = cuda_torch() if on_gpu else imported("torch", "PyTorch")
     device, dataset = gpu_access.TORCH_DEVICE if on_gpu else "cpu", _Pictures(photos)
     # One long epoch, as a real data set has, so that the workers are not measured while they start or drain.

@@ -145,27 +145,22 @@ def _listed(samples: list[Any]) -> tuple[list[bytes], list[int]]:
     return [sample["bin"] for sample in samples], [int(sample["cls"]) for sample in samples]
 
 
-def _loader(data: Any, workers: int, kind: Any) -> Iterable[Any]:
-    batches: Iterable[Any] = kind(data, batch_size=_BATCH, num_workers=workers, collate_fn=_listed)
-    return batches
-
-
-def _webdataset(shards: Shards, workers: int, cache: str) -> Iterable[Any]:
+def _webdataset(shards: Shards, workers: int, cache: str) -> Any:
     """It reads signed URLs with curl, which starts far sooner than the `aws s3 cp` of its manual."""
     webdataset, data = imported("webdataset", "webdataset"), imported("torch.utils.data", "torch")
     urls = imported("obstore", "obstore").sign(bucket_at(shards.port), "GET", shards.keys, timedelta(hours=1))
     multiprocessing.set_start_method("fork", force=True)
     samples = webdataset.WebDataset(urls, shardshuffle=len(urls), seed=0, empty_check=False).shuffle(1000)
-    return _loader(samples, workers, data.DataLoader)
+    return data.DataLoader(samples, batch_size=_BATCH, num_workers=workers, collate_fn=_listed)
 
 
-def _litdata(shards: Shards, workers: int, cache: str) -> Iterable[Any]:
+def _litdata(shards: Shards, workers: int, cache: str) -> Any:
     litdata = imported("litdata", "litdata")
     downloader = imported("litdata.streaming.downloader", "litdata")
     getattr(downloader, "_OBSTORE_CLIENT_OPTIONS", {})["allow_http"] = True  # it has no setting for a plain endpoint
     multiprocessing.set_start_method("fork", force=True)
     samples = litdata.StreamingDataset(f"s3://{BUCKET}/litdata", cache_dir=cache, shuffle=True, max_pre_download=4)
-    return _loader(samples, workers, litdata.StreamingDataLoader)
+    return litdata.StreamingDataLoader(samples, batch_size=_BATCH, num_workers=workers, collate_fn=_listed)
 
 
 @contextlib.contextmanager

@@ -17,20 +17,16 @@ Write = Callable[[Path, Array, Array], None]
 def writing(settings: Settings) -> Iterator[Figure]:
     for shape, count in (((1, 28, 28), 200_000), ((3, 32, 32), 50_000)):
         images = Images(settings.folder / "written", max(BATCH, int(count * settings.scale)), shape)
-        size = f"{np.prod(shape):,} bytes"
-        peer = Figure("WRITING", f"lmdb and protobuf, {size}", _measured(_plain, images, ".lmdb", settings), RECORDS)
-        yield peer
+        yield (peer := _measured("lmdb and protobuf", _plain, images, ".lmdb", settings))
         for what, write in (("add", _by_record), ("add_batch", _by_batch)):
-            ours = Figure(
-                "WRITING", f"Writer.{what}, LMDB, {size}", _measured(write, images, ".lmdb", settings), RECORDS
-            )
+            ours = _measured(f"Writer.{what}, LMDB", write, images, ".lmdb", settings)
             yield from (ours, against(ours, [peer], None))
-        value = _measured(_by_batch, images, ".minidb", settings)
-        yield Figure("WRITING", f"Writer.add_batch, minidb, {size}", value, RECORDS)
+        yield _measured("Writer.add_batch, minidb", _by_batch, images, ".minidb", settings)
 
 
-def _measured(write: Write, images: Images, suffix: str, settings: Settings) -> float:
-    return isolated(_rate, write, images, suffix, settings.seconds)
+def _measured(what: str, write: Write, images: Images, suffix: str, settings: Settings) -> Figure:
+    value = isolated(_rate, write, images, suffix, settings.seconds)
+    return Figure("WRITING", f"{what}, {np.prod(images.shape):,} bytes", value, RECORDS)
 
 
 def _rate(write: Write, images: Images, suffix: str, seconds: float) -> float:

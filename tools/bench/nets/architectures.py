@@ -23,7 +23,7 @@ MOBILENET_STAGES: Stages = ((16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96,
 HEAD_WIDTH = 64  # of the encoder's attention
 
 
-def _operator(kind: str, inputs: Sequence[str], outputs: Sequence[str], **arguments: Any) -> bf.OpDef:
+def operator(kind: str, inputs: Sequence[str], outputs: Sequence[str], **arguments: Any) -> bf.OpDef:
     encoded = [encode_argument(name, value) for name, value in arguments.items()]
     return bf.OpDef(type=kind, input=inputs, output=outputs, arg=encoded)
 
@@ -32,7 +32,7 @@ def write_pair(folder: Path, predict: bf.NetDef, weights: Mapping[str, Array]) -
     """Writes a predict net, and an init net of its float32 weights, into `folder`."""
     init = bf.NetDef(name=f"{predict.name}_init")
     for name, value in weights.items():
-        init.op.append(_operator("GivenTensorFill", [], [name], shape=value.shape))
+        init.op.append(operator("GivenTensorFill", [], [name], shape=value.shape))
         init.op[-1].arg.add(name="values", floats=value.ravel().tolist())
     folder.mkdir(parents=True, exist_ok=True)
     bf.save_net(init, folder / "init_net.pb")
@@ -50,7 +50,7 @@ class _Layers:
     def add(self, kind: str, inputs: Sequence[str], channels: int = 0, output: str = "", **arguments: Any) -> str:
         output = output or f"{kind.lower()}_{len(self._predict.op)}"
         outputs = [output, f"{output}_sizes"] if kind in ("Concat", "Reshape") else [output]
-        self._predict.op.append(_operator(kind, inputs, outputs, **arguments))
+        self._predict.op.append(operator(kind, inputs, outputs, **arguments))
         self._channels[output] = channels or self._channels[inputs[0]]
         return output
 

@@ -88,7 +88,7 @@ def n3(settings: Settings) -> Iterator[Figure]:
             yield Figure("N3", path.stem, None, goal=f"skipped: {skip}")
             continue
         seconds = settings.seconds / 3
-        peer = _caffe2("N3", f"{path.stem}: Caffe2", case, settings, seconds)
+        peer = _caffe2(f"{path.stem}: Caffe2", case, settings, seconds)
         if case.runs > 1:
             ours = Figure("N3", f"{path.stem}: Workspace.run", isolated(_training, case, seconds), MS)
         else:
@@ -129,7 +129,7 @@ def _training(case: Case, seconds: float) -> float:
         return _milliseconds(partial(workspace.run, case.net, fetch=()), seconds)
 
 
-def _caffe2(target: str, name: str, case: Case, settings: Settings, seconds: float) -> Figure:
+def _caffe2(name: str, case: Case, settings: Settings, seconds: float) -> Figure:
     path = settings.folder / "case.npz"
     arrays: dict[str, Any] = {f"in/{name}": value for name, value in (case.weights | case.feeds).items()}
     arrays |= {f"out/{name}": value for name, value in case.results.items()}
@@ -137,8 +137,6 @@ def _caffe2(target: str, name: str, case: Case, settings: Settings, seconds: flo
     np.savez(path, net=net, runs=case.runs, rtol=case.rtol, atol=case.atol, **arrays)
     run = partial(in_caffe2, settings, "net", path)
     ways = itertools.product(("default", "dag", "EIGEN", "NNPACK"), _THREADS)
-    figures = [
-        best_of(target, name, MS, [(f"{way}, {n} threads", partial(run, way, n, seconds / 3))]) for way, n in ways
-    ]
+    figures = [best_of("N3", name, MS, [(f"{way}, {n} threads", partial(run, way, n, seconds / 3))]) for way, n in ways]
     # Not every engine takes every net.
     return min(figures, key=lambda figure: figure.value or math.inf)

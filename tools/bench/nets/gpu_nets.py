@@ -26,12 +26,6 @@ from blobflow.tools.bench.nets.architectures import INPUT, MOBILENET_STAGES, OUT
 EAGER, CAPTURED, COMPILED = "eager", "captured by hand", "torch.compile"
 _CHECKED = 2  # samples whose logits are compared with the CPU's
 _TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "fp16": 1e-2}  # relative to the largest logit
-# For each model: the function that writes it, and the one that builds it in PyTorch from the same sizes.
-_MODELS: dict[str, tuple[Callable[..., Path], Callable[..., Any]]] = {
-    "resnet50": (architectures.resnet50, torch_architectures.resnet50),
-    "mobilenet": (architectures.mobilenet, torch_architectures.mobilenet),
-    "encoder": (architectures.encoder, torch_architectures.encoder),
-}
 
 
 @dataclass(frozen=True)
@@ -100,10 +94,11 @@ def _resnet_case(target: str, settings: Settings, batch: int) -> _Case:
 
 
 def _case(target: str, settings: Settings, name: str, sizes: tuple[Any, ...], shape: tuple[int, ...]) -> _Case:
+    """`name` is that of the model's function in both `architectures` and `torch_architectures`."""
     require_gpu()
-    folder, (write, network) = settings.folder / name, _MODELS[name]
+    folder, network = settings.folder / name, getattr(torch_architectures, name)
     if not (folder / "predict_net.pb").exists():  # the last file to be written
-        write(folder, *sizes)
+        getattr(architectures, name)(folder, *sizes)
     want = bf.load(folder, "cpu").run({INPUT: _data(shape)[:_CHECKED]})[OUTPUTS[0]]
     return _Case(target, folder, partial(network, *sizes), shape, want, settings.sized(40, 1), settings.seconds)
 

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 import blobflow as bf
 from blobflow.runtime.ir.values import Array
-from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, against, isolated, require, wall_seconds
-from blobflow.tools.bench.nets.architectures import images, squeezenet, write_pair
+from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, isolated, wall_seconds
+from blobflow.tools.bench.nets.architectures import images, operator, squeezenet, write_pair
 from blobflow.tools.bench.photos import MEAN, SIZE, STD, Photos
 from blobflow.tools.run.command import run
 
@@ -32,13 +33,9 @@ def scoring(settings: Settings) -> Iterator[Figure]:
         ours = _figure(f"{what}: the command", n, _command, model, photos.path, out, *_PIXELS)
         got = _best_scores(out)
         yield ours
-        try:
-            require("PIL", "Pillow")
-            peer = _figure(f"{what}: Pillow, Model.run and csv", n, _images_by_hand, model, photos, out)
-            if not np.allclose(got, _best_scores(out), rtol=0.05):
-                raise WrongResult("the command's scores are not those of the job by hand")
-        except Skip as skip:
-            peer = Figure(_TARGET, f"{what}: by hand", None, goal=f"skipped: {skip}")
+        peer = _figure(f"{what}: Pillow, Model.run and csv", n, _images_by_hand, model, photos, out)
+        if not np.allclose(got, _best_scores(out), rtol=0.05):
+            raise WrongResult("the command's scores are not those of the job by hand")
         yield from (peer, against(ours, [peer], None))
         yield _figure(f"{what}: Model.run alone", n, _alone, model, "data", images(_IMAGE_BATCH), n)
     yield from _rows(settings, int(1_000_000 * settings.scale) + 1)
@@ -46,10 +43,7 @@ def scoring(settings: Settings) -> Iterator[Figure]:
 
 def _rows(settings: Settings, count: int) -> Iterator[Figure]:
     rng, data, what = np.random.default_rng(0), settings.folder / "rows.npy", f"one layer on {count:,} rows"
-    ops = [
-        bf.OpDef(type="FC", input=["x", "w", "b"], output=["y"]),
-        bf.OpDef(type="Softmax", input=["y"], output=["prob"]),
-    ]
+    ops = [operator("FC", ["x", "w", "b"], ["y"]), operator("Softmax", ["y"], ["prob"])]
     weights = {"w": rng.standard_normal((_CLASSES, _FEATURES), np.float32), "b": np.ones(_CLASSES, np.float32)}
     model = write_pair(settings.folder / "layer", bf.NetDef(name="layer", op=ops, external_output=["prob"]), weights)
     np.save(data, rng.standard_normal((count, _FEATURES), np.float32))
@@ -104,8 +98,6 @@ def _write_by_hand(out: Path, batches: Iterator[tuple[list[str], Array]]) -> Non
 
 
 def _images_by_hand(path: Path, photos: Photos, out: Path) -> None:
-    from PIL import Image
-
     def prepared(file: str) -> Any:
         image = Image.open(file).convert("RGB")
         width, height = (side * 256 // min(image.size) for side in image.size)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench.datasets import on_host
@@ -65,8 +66,6 @@ class Records:
 
     def write_masks(self) -> None:
         """Writes gray PNGs of a few dozen regions each."""
-        from PIL import Image
-
         self._mask_folder.mkdir(exist_ok=True)
         for i, (photo, path) in enumerate(zip(self.paths, self.mask_paths, strict=True)):
             regions = np.random.default_rng(i).integers(0, MASK_CLASSES, (6, 6), np.uint8)
