@@ -3,7 +3,7 @@
 
 OPERATORS = {
     "autodiff.derived": "DerivedGradient",
-    "control.control_flow": "If While Assert",
+    "control.control_flow": "If While ONNXWhile Assert",
     "control.counters": "CreateMutex CreateCounter CountUp CountDown ResetCounter CheckCounterDone RetrieveCount Iter AtomicIter",
     "control.late_arguments": "WithArguments",
     "control.printing": "Print",
@@ -20,7 +20,7 @@ OPERATORS = {
     "detection.keypoints": "HeatmapMaxKeypoint",
     "detection.proposals": "GenerateProposals GenerateProposalsCPP ProposeRegions RetinaNetDetections",
     "detection.pyramids": "CollectRegions DistributeRegions CollectRpnProposals DistributeFpnProposals CollectAndDistributeFpnRpnProposals BatchPermutation",
-    "detection.regions": "RoIAlign RoIPool PSRoIAveragePool",
+    "detection.regions": "RoIAlign RoIAlignRotated RoIPool PSRoIAveragePool",
     "detection.sampling": "GridSample AffineGrid DeformableConv",
     "detection.suppression.nms": "NonMaxSuppression MulticlassNMS MatrixNMS BoxWithNMSLimit",
     "images.annotations": "MatchMask MoveBoxes",
@@ -74,7 +74,7 @@ OPERATORS = {
     "sparse.segments": "LengthsSum LengthsIndicesInGradientSumGradient LengthsMean LengthsIndicesInGradientMeanGradient LengthsMax LengthsMaxWithMainInputAndForwardOutputGradient SparseLengthsSum SparseLengthsIndicesInGradientSumGradient SparseLengthsMean SparseLengthsIndicesInGradientMeanGradient SparseLengthsWeightedSum SparseLengthsIndicesInGradientWeightedSumGradient SparseLengthsIndicesInGradientWeightedSumWithMainInputGradient LengthsToSegmentIds LengthsRangeFill",
     "sparse.unsorted": "UnsortedSegmentSum UnsortedSegmentMean",
     "tensor.broadcasting": "Expand ExpandGradient NumpyTile",
-    "tensor.coordinates": "GatherND ScatterND GatherElements Scatter ScatterAssign",
+    "tensor.coordinates": "GatherND ScatterND ScatterNDGradient GatherElements Scatter ScatterGradient ScatterAssign",
     "tensor.copies": "Copy Alias StopGradient CopyCPUToGPU CopyFromCPUInput CopyGPUToCPU EnsureCPUOutput CopyOnDeviceLike",
     "tensor.fills": "ConstantFill ZerosLike GivenTensorFill GivenTensorDoubleFill GivenTensorInt16Fill GivenTensorIntFill GivenTensorInt64Fill GivenTensorBoolFill GivenTensorStringFill GivenTensorByteStringToUInt8Fill Range",
     "tensor.indexing": "Gather BatchGather BatchGatherGradient",
