@@ -141,3 +141,16 @@ def test_the_peers_are_imported_without_telemetry(tmp_path):
     subprocess.run(
         [sys.executable, "-c", code + "engines.import_openvino(); engines.import_onnx_runtime()"], check=True
     )
+
+
+def test_engines_take_turns_and_get_their_medians(model):
+    order, times = [], iter([9, 8, 1, 5, 2, 30, 3])
+
+    def measure(trial):
+        order.append(trial.engine)
+        return Timing(next(times), ONES)
+
+    comparison = inference.Comparison("N4", "net", measure)
+    first = [comparison._timed(engine, Trial(engine, model)) for engine in (OPENVINO, BLOBFLOW)]
+    assert [figure.value for figure in comparison.in_turns(first, 3)] == [2, 8]
+    assert order == [OPENVINO, BLOBFLOW] * 3

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import blobflow as bf
 from blobflow.runtime.ir.values import Array
-from blobflow.tools.bench.harness import Skip, rate, require
+from blobflow.tools.bench.harness import Skip, require
 from blobflow.tools.bench.nets.zoo import Benchmarked
 
 BLOBFLOW, OPENVINO, ONNX_RUNTIME = "Model.run", "OpenVINO", "ONNX Runtime"
@@ -118,20 +118,24 @@ def outputs(trial: Trial, batch: int) -> list[Array]:
     return _outputs(trial.load(feeds)(feeds))
 
 
+_loaded: list[tuple[tuple[Trial, int], Run, Feeds]] = []  # the process's latest model, which waits for its next turn
+
+
 def at_fixed_shape(trial: Trial, batch: int, seconds: float) -> Timing:
-    """Times warm calls with the same inputs, and returns the outputs of the last one."""
-    gc.collect()  # frees the previous model, and any threads that it owns
-    feeds = trial.model.feeds(batch)
-    run, results = trial.load(feeds), []
-
-    def once() -> int:
-        nonlocal results
+    """Returns the median time of warm calls with the same inputs, and the outputs of the last one."""
+    if not (_loaded and _loaded[0][0] == (trial, batch)):
+        _loaded.clear()
+        gc.collect()  # frees the previous model, and any threads that it owns
+        feeds = trial.model.feeds(batch)
+        _loaded.append(((trial, batch), run := trial.load(feeds), feeds))
+        for _ in range(_WARM_UP_CALLS - 1):
+            run(feeds)
+    (_, run, feeds), times = _loaded[0], list[float]()
+    results, end = run(feeds), time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end or not times:
         results = run(feeds)
-        return 1
-
-    for _ in range(_WARM_UP_CALLS):
-        once()
-    return Timing(1000 / rate(once, seconds), _outputs(results))
+        times.append(time.perf_counter() - start)
+    return Timing(1000 * statistics.median(times), _outputs(results))
 
 
 def at_new_shapes(trial: Trial, lengths: Sequence[int]) -> Timing:

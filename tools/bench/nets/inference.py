@@ -16,6 +16,7 @@ import blobflow as bf
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.bench.harness import (
+    ROUNDS,
     Figure,
     Settings,
     Skip,
@@ -79,6 +80,7 @@ class Comparison:
     reference: list[Array] | None = None
     errors: dict[str, float] = field(default_factory=dict)  # by engine
     repeated_milliseconds: float | None = None  # of the latest trial
+    _trials: dict[str, Trial] = field(default_factory=dict)  # by the name of their figure
 
     def peer(self, trial: Trial) -> Figure:
         """Returns the figure of a peer's fastest thread setting. Half the threads may win with hyper-threading."""
@@ -87,14 +89,28 @@ class Comparison:
             if threads == 1 and any((figure.value or 0) > _ONE_THREAD_MS for figure in figures):
                 break
             what = f"{self.name}: {trial.engine} ({threads} thread{'s' * (threads > 1)})"
-            figures.append(attempt(self.target, what, "ms", partial(self._checked, replace(trial, threads=threads))))
+            figures.append(self._timed(what, replace(trial, threads=threads)))
             if figures[-1].value is None:
                 return replace(figures[-1], what=f"{self.name}: {trial.engine}")
         return min(figures, key=lambda figure: figure.value or 0)
 
     def ours(self, trial: Trial) -> Figure:
-        figure = attempt(self.target, f"{self.name}: {BLOBFLOW}", "ms", partial(self._checked, trial))
+        figure = self._timed(f"{self.name}: {BLOBFLOW}", trial)
         return replace(figure, goal="unchecked: no peer ran") if figure.value and self.reference is None else figure
+
+    def in_turns(self, figures: Sequence[Figure], turns: int) -> list[Figure]:
+        """Times the figures' trials again, one after another, so that a slow spell of the machine hits them alike.
+
+        Returns the figures with the median of their turns.
+        """
+        times = {figure.what: [figure.value] for figure in figures if figure.value}
+        for _, what in itertools.product(range(turns - 1), times):
+            times[what].append(self.measure(self._trials[what]).milliseconds)
+        return [replace(f, value=statistics.median(times[f.what])) if f.value else f for f in figures]
+
+    def _timed(self, what: str, trial: Trial) -> Figure:
+        self._trials[what] = trial
+        return attempt(self.target, what, "ms", partial(self._checked, trial))
 
     def _checked(self, trial: Trial) -> float:
         timing = self.measure(trial)
@@ -182,8 +198,8 @@ def _at_fixed_shape(workers: Mapping[str, Worker], batch: int, seconds: float, t
 
 def _fixed_shapes(target: str, precision: str, peers: Sequence[str], settings: Settings) -> Iterator[Figure]:
     models = [model for model in zoo.find(settings) if not model.quantizes]
-    threads, seconds = default_threads(), settings.seconds / 6
-    peak = isolated(peak_flops, threads, seconds)
+    threads, seconds = default_threads(), settings.seconds / 6 / ROUNDS
+    peak = isolated(peak_flops, threads, settings.seconds / 6)
     yield Figure(target, f"float32 peak of {threads} threads", peak / 1e9, "GFLOP/s")
     ratios: dict[bool, list[Figure]] = {False: [], True: []}  # by whether the model is held out
     with contextlib.ExitStack() as stack:
@@ -197,7 +213,9 @@ def _fixed_shapes(target: str, precision: str, peers: Sequence[str], settings: S
                     with contextlib.suppress(Skip):
                         comparison.reference = workers[OPENVINO].call(engines.outputs, Trial(OPENVINO, model), batch)
                 others = [comparison.peer(Trial(peer, model, precision)) for peer in peers]
-                ours = comparison.ours(Trial(BLOBFLOW, model, precision))
+                *others, ours = comparison.in_turns(
+                    [*others, comparison.ours(Trial(BLOBFLOW, model, precision))], ROUNDS
+                )
                 is_small = any(other.value and other.value < _SMALL_NET_MS for other in others)
                 ratios[model.held_out].append(against(ours, others, _SMALL_NET_RATIO if is_small else _WORST_RATIO))
                 yield from (*others, ours, ratios[model.held_out][-1])
