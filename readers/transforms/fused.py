@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from blobflow.runtime.devices import CPU, Device, move
-from blobflow.runtime.devices.cpu import Scattered
+from blobflow.runtime.devices import CPU, Device, Gpu, move
 from blobflow.runtime.ir.formula import Formula
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, Value
@@ -31,15 +30,21 @@ class FusedKernel:
         self._columns = math.prod(self.dims[split:])
         matrices = [_as_matrix(operand, self.dims, split) for operand in operands]
         self._operands = [device.upload(matrix) for matrix in matrices]
-        self._kernel = device.fuse(Formula(group.steps, tuple(m.shape[1] > 1 for m in matrices), group.outputs))
+        self._formula = Formula(group.steps, tuple(m.shape[1] > 1 for m in matrices), group.outputs)
+        self._on_gpu = device.fuse(self._formula) if isinstance(device, Gpu) else None
 
     def fits(self, fields: Sequence[Field]) -> bool:
         field = fields[self.field] if self.field < len(fields) else None
         return field is not None and field.dtype == self.dtype and field.dims == self.dims and not field.varies
 
-    def apply(self, records: Array | Scattered, outputs: Sequence[Array]) -> None:
-        """Fills `outputs`, which are contiguous and shaped like `records`. Only the host takes `Scattered` records."""
-        self._kernel(records, self._operands, [output.reshape(-1, self._columns) for output in outputs])
+    def apply(self, records: Array, outputs: Sequence[Array], is_scattered: bool = False) -> None:
+        """Fills the contiguous `outputs`. On the host, with `is_scattered`, `records` has each one's address."""
+        matrices = [output.reshape(-1, self._columns) for output in outputs]
+        if self._on_gpu:
+            return self._on_gpu(records, self._operands, matrices)
+        from blobflow.readers.transforms import fused_kernels  # it loads LLVM
+
+        fused_kernels.apply(self._formula, records, is_scattered, self._operands, matrices)
 
 
 def _split(dims: tuple[int, ...], shapes: list[tuple[int, ...]]) -> int:

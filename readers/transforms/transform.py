@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from blobflow.readers.transforms.fused import FusedKernel
 from blobflow.runtime.devices import CPU, Device, Gpu, move
-from blobflow.runtime.devices.cpu import Scattered
 from blobflow.runtime.ir.spec import DType, Field
 from blobflow.runtime.ir.values import Array, Checked, Value
 from blobflow.runtime.transforms.reading import Pushdown, SampleCall
@@ -86,7 +85,7 @@ class Transform:
             in_place, stop = kernel.field in addresses, first + len(kernel.output_dtypes)
             records = addresses[kernel.field] if in_place else columns[kernel.field]
             records = records if rows is None else records[rows]
-            kernel.apply(Scattered(records) if in_place else records, outputs[first:stop])
+            kernel.apply(records, outputs[first:stop], in_place)
             first = stop
 
     def decode(self, context: SampleContext, columns: Sequence[Checked]) -> tuple[list[Checked], list[Checked]]:

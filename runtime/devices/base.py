@@ -1,15 +1,10 @@
 """The interface of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import Any
 
-from blobflow.runtime.ir.formula import Formula
 from blobflow.runtime.ir.values import Array
-
-# Takes the contiguous input, then the operands and the outputs as matrices; see Formula.
-FusedKernel: TypeAlias = Callable[[Any, Sequence[Array], Sequence[Array]], None]
 
 
 class Device(ABC):
@@ -28,9 +23,6 @@ class Device(ABC):
     @abstractmethod
     def download(self, array: Array) -> Array:
         """An array of this device on the host, once it is computed."""
-
-    @abstractmethod
-    def fuse(self, formula: Formula) -> FusedKernel: ...
 
     @abstractmethod
     def hand_out(self, array: Array) -> Array:

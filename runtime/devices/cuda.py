@@ -11,11 +11,10 @@ import numpy as np
 from cupy.cuda import runtime
 
 from blobflow.proto.errors import DeviceError, counted
-from blobflow.runtime.devices.base import FusedKernel
 from blobflow.runtime.devices.cuda_context import Event, PinnedMemory, PrimaryContext, Scope
 from blobflow.runtime.devices.cuda_graphs import CudaGraph, RecordingStream
 from blobflow.runtime.devices.cuda_source import ELEMENTS_PER_THREAD, OPTIONS, cuda_source
-from blobflow.runtime.devices.gpu import LEAST_FOR_NEW_LIBRARIES, CudaKernel, Gpu, Loan, Stream
+from blobflow.runtime.devices.gpu import LEAST_FOR_NEW_LIBRARIES, CudaKernel, FusedKernel, Gpu, Loan, Stream
 from blobflow.runtime.ir.formula import Formula
 from blobflow.runtime.ir.values import Array
 

@@ -1,6 +1,6 @@
 """A formula as CUDA C. It needs no CuPy, so it can be compiled and checked where there is no GPU."""
 
-from blobflow.runtime.ir.formula import Formula
+from blobflow.runtime.ir.formula import ALL_PRIMITIVES, Formula
 
 # A fused multiply-add rounds once where NumPy rounds twice, and the devices should agree to the bit.
 OPTIONS = ("--fmad=false",)
@@ -60,7 +60,9 @@ def cuda_source(formula: Formula) -> str:
             text = f"{p}[{p}_row * columns + column]" if formula.by_column[step.arguments[0]] else f"{p}[{p}_row]"
         else:
             unsigned = "(unsigned long long)" if step.dtype.itemsize == 8 else "(unsigned)"
-            text = step.primitive.c.format(*(f"{unsigned * step.wraps}v{argument}" for argument in step.arguments))
+            text = ALL_PRIMITIVES[step.name].format(
+                *(f"{unsigned * step.wraps}v{argument}" for argument in step.arguments)
+            )
         body.append(f"const {types[i]} v{i} = ({types[i]})({text});")
     for k, output in enumerate(formula.outputs):
         parameters.append(f"{types[output]}* __restrict__ y{k}")

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 
 from blobflow.proto.errors import DeviceError
 from blobflow.runtime.devices.base import Device
+from blobflow.runtime.ir.formula import Formula
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 
@@ -20,6 +21,9 @@ CudaKernel: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], Sequence[Any
 
 NO_CHANGE = nullcontext()
 LEAST_FOR_NEW_LIBRARIES = 75  # the compute capability that CUDA 13 and cuDNN 9.11 need
+
+# Takes the contiguous input, then the operands and the outputs as matrices; see Formula.
+FusedKernel: TypeAlias = Callable[[Array, Sequence[Array], Sequence[Array]], None]
 
 
 class Uncapturable(Exception):
@@ -125,6 +129,9 @@ class Gpu(Device):
                 f"cannot use {self.name}: this process was forked from one that had used it, and CUDA forbids that",
                 'start processes with multiprocessing\'s "spawn" method, or use device "cpu" in them',
             )
+
+    @abstractmethod
+    def fuse(self, formula: Formula) -> FusedKernel: ...
 
     @abstractmethod
     def owns(self, value: Any) -> bool: ...

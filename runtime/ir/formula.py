@@ -9,44 +9,26 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from blobflow.runtime.ir.spec import DType
 
+_INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "logical_and": "&&", "logical_or": "||"}
+_INFIX |= {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
+_ROUNDINGS = "floor", "ceil", "trunc", "rint"
+_WRAPPING = "add", "subtract", "multiply", "negative"  # on integers they may overflow, and must then wrap as in NumPy
 
-class Primitive(NamedTuple):
-    python: str
-    c: str
-    wraps: bool = False  # on integers it may overflow, and must then wrap around as in NumPy
-
-
-def _infix(symbol: str, c_symbol: str = "", wraps: bool = False) -> Primitive:
-    return Primitive(f"{{0}} {symbol} {{1}}", f"{{0}} {c_symbol or symbol} {{1}}", wraps)
-
-
-# By the name of the ufunc. Each is exactly rounded, so fusing changes no bit of a result.
+# By the name of the ufunc, with the expression in C. Each is exactly rounded, so fusing changes no bit of a result.
 PRIMITIVES = {
-    "add": _infix("+", wraps=True),
-    "subtract": _infix("-", wraps=True),
-    "multiply": _infix("*", wraps=True),
-    "divide": _infix("/"),
-    "equal": _infix("=="),
-    "not_equal": _infix("!="),
-    "less": _infix("<"),
-    "less_equal": _infix("<="),
-    "greater": _infix(">"),
-    "greater_equal": _infix(">="),
-    "logical_and": _infix("and", "&&"),
-    "logical_or": _infix("or", "||"),
-    "logical_not": Primitive("not {0}", "!{0}"),
-    "negative": Primitive("-{0}", "-{0}", wraps=True),
-    "absolute": Primitive("abs({0})", "{0} > 0 ? {0} : 0 - {0}"),
-    "sqrt": Primitive("np.sqrt({0})", "sqrt({0})"),
-    **{name: Primitive(f"np.{name}({{0}})", f"{name}({{0}})") for name in ("floor", "ceil", "trunc", "rint")},
+    **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _INFIX.items()},
+    **{name: f"{name}({{0}})" for name in ("sqrt", *_ROUNDINGS)},
+    "logical_not": "!{0}",
+    "negative": "-{0}",
+    "absolute": "{0} > 0 ? {0} : 0 - {0}",
     # A NaN wins. Of two zeros the second does, so Relu turns -0 into 0, whose reciprocal is another infinity.
-    "maximum": Primitive("{0} if {0} > {1} or {0} != {0} else {1}", "{0} > {1} || {0} != {0} ? {0} : {1}"),
-    "minimum": Primitive("{0} if {0} < {1} or {0} != {0} else {1}", "{0} < {1} || {0} != {0} ? {0} : {1}"),
-    "where": Primitive("{1} if {0} else {2}", "{0} ? {1} : {2}"),
-    "cast": Primitive("{0}", "{0}"),
+    "maximum": "{0} > {1} || {0} != {0} ? {0} : {1}",
+    "minimum": "{0} < {1} || {0} != {0} ? {0} : {1}",
+    "where": "{0} ? {1} : {2}",
+    "cast": "{0}",
 }
 # Math libraries round these differently, so a kernel that fuses one may differ from NumPy or CuPy in the last bits.
-INEXACT = {name: Primitive(f"np.{name}({{0}})", f"{name}({{0}})") for name in ("exp", "expm1", "log", "log1p", "tanh")}
+INEXACT = {name: f"{name}({{0}})" for name in ("exp", "expm1", "log", "log1p", "tanh")}
 ALL_PRIMITIVES = PRIMITIVES | INEXACT
 
 
@@ -64,13 +46,9 @@ class Instruction(NamedTuple):
     arguments: tuple[int, ...]  # earlier steps; for an operand, its number
 
     @property
-    def primitive(self) -> Primitive:
-        return ALL_PRIMITIVES[self.name]
-
-    @property
     def wraps(self) -> bool:
-        """Whether it must be computed on unsigned integers: LLVM and C assume that signed ones never overflow."""
-        return self.primitive.wraps and self.dtype.kind in "iu"
+        """Whether it must be computed on unsigned integers: C assumes that signed ones never overflow."""
+        return self.name in _WRAPPING and self.dtype.kind in "iu"
 
 
 @dataclass(frozen=True)
@@ -160,7 +138,11 @@ class Term(NDArrayOperatorsMixin):
         *taken, result = ufunc.resolve_dtypes((*given, None))
         if ufunc is np.absolute and result.kind == "i":  # it overflows for the lowest integer, so let negation wrap
             return cast(Term, np.where(self < 0, -self, self))
-        return self.tracer.add(ufunc.__name__, result, *map(self.tracer.step_of, inputs, taken))
+        if ufunc.__name__ in _ROUNDINGS and result.kind != "f":
+            return self
+        name = "logical_or" if ufunc is np.add and result.kind == "b" else ufunc.__name__
+        taken = [result] * len(taken) if name.startswith("logical") else taken
+        return self.tracer.add(name, result, *map(self.tracer.step_of, inputs, taken))
 
     def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> "Term":
         if function is not np.where or len(inputs) != 3:

@@ -46,8 +46,7 @@ def _cache_for(function: Any) -> KernelCache:
     """Renames the function after a digest of its source, so that its symbols and cache entries are its own.
 
     The digest covers the modules of the function and its helpers, with the numbers that they hold: Numba compiles
-    those in, and some, such as the vector width, depend on the machine. A generated module has no file, and must be
-    named after a hash of its text.
+    those in, and some, such as the vector width, depend on the machine.
     """
     modules = _modules_used(function)
     files = [module["__file__"] for module in modules if "__file__" in module]

@@ -315,6 +315,13 @@ def store(address: Value, value: Operand, mask: Mask = None, offset: Operand = 0
         call_named(f"llvm.masked.store.{_suffix(value)}.p0", ir.VoidType(), value.ir, target, _I32(1), mask.ir)
 
 
+def store_past_cache(address: Value, value: Value) -> None:
+    """Writes a whole cache line without first reading it. Other threads see it after a fence."""
+    value = value.astype(np.uint8) if value.dtype == BOOL else value
+    stored = builder().store(value.ir, pointer(address, value.ir.type), align=64)
+    stored.set_metadata("nontemporal", builder().module.add_metadata([_I32(1)]))
+
+
 def _lane_count(mask: Mask, lanes: int) -> Operand:
     return lanes if mask is None else mask.astype(INT32).reduced(Value.__add__).astype(INT64)
 

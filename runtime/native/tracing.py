@@ -15,11 +15,10 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from blobflow.runtime.devices.base import Device, FusedKernel
+from blobflow.runtime.devices.base import Device
 from blobflow.runtime.ir.formula import (
     ALL_PRIMITIVES,
     INEXACT,
-    Formula,
     Term,
     Tracer,
     Untraceable,
@@ -184,9 +183,6 @@ class Trace(Tracer, Device):
         raise Untraceable
 
     hand_out = download
-
-    def fuse(self, formula: Formula) -> FusedKernel:
-        raise Untraceable
 
 
 class _Namespace:

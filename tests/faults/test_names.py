@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime.devices import cpu
+from blobflow.readers.transforms import fused_kernels
 from blobflow.runtime.devices.cuda_source import cuda_source
 from blobflow.runtime.jit import emitter
 from blobflow.runtime.native import launch_list, tasks
@@ -42,9 +42,9 @@ def sources(monkeypatch):
         if listening and event == "compile":
             seen.append(str(arguments[0]))
 
-    def python_source(formula, write=cpu.python_source):
-        seen.extend([cuda_source(formula), write(formula)])
-        return seen[-1]
+    def host_kernel(formula, make=fused_kernels._kernel):
+        seen.extend([cuda_source(formula), repr(formula)])  # the host's code follows from the formula alone
+        return make(formula)
 
     def kernel_address(task):
         seen.append(emitter.write_function("fused", 4, functools.partial(tasks._write_kernel, task)))
@@ -52,7 +52,7 @@ def sources(monkeypatch):
 
     sys.addaudithook(audit)
     monkeypatch.setattr(launch_list, "kernel_address", kernel_address)
-    monkeypatch.setattr(cpu, "python_source", python_source)
+    monkeypatch.setattr(fused_kernels, "_kernel", host_kernel)
     yield seen
     listening.clear()
 
@@ -101,7 +101,6 @@ def test_code_is_made_in_the_known_places_only():
     assert found == {
         "readers/processes/channel.py",
         "readers/processes/worker.py",
-        "runtime/devices/cpu.py",
         "runtime/devices/cuda.py",
         "runtime/ir/symbolic.py",
         "runtime/jit/numba_internals.py",

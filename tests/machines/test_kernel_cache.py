@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from numba.core import event
 
-from blobflow.runtime.devices import cpu
 from blobflow.runtime.jit.llvm import IS_X86, LANES
 from support.processes import in_new_process
 
@@ -102,21 +101,6 @@ def test_a_read_only_installation_uses_the_cache_folder_or_none():
 
 def test_a_constant_of_the_module_is_part_of_the_key():
     assert [run(3), run(4), run(3), run(4)] == [True, True, False, False]
-
-
-def test_a_generated_kernel_has_one_file_and_survives_its_damage():
-    source = "from blobflow.runtime.jit.decorators import jit\n\n@jit\ndef fused(x):\n    y = x + 1\n    return 2 * y\n"
-
-    def run_generated():
-        with compilations() as passes:
-            assert cpu.compiled.__wrapped__(source)(20) == 42
-        return bool(passes)
-
-    assert run_generated() and not run_generated()
-    (entry,) = filter(Path.is_file, Path("cache").rglob("*"))
-    for kind, damage in DAMAGE.items():
-        entry.write_bytes(damage(entry.read_bytes()))
-        assert run_generated() and not run_generated(), kind
 
 
 @pytest.mark.skipif(not IS_X86 or LANES < 8, reason="it needs two of x86's vector widths")

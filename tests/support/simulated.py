@@ -19,7 +19,6 @@ from collections import defaultdict, deque
 import numpy as np
 
 from blobflow.operators.autodiff.variables import Variable
-from blobflow.runtime.devices import CPU
 from blobflow.runtime.devices.gpu import Gpu
 
 DEFAULT_STREAM, COMPUTE_STREAM, COPY_STREAM = 1, 100, 101
@@ -332,12 +331,24 @@ class SimulatedGpu(Gpu):
         return SimulatedArray(self, array.memory, array.block, exported=True)
 
     def fuse(self, formula):
-        kernel = CPU.fuse(formula)
+        def kernel(x, operands, outputs):
+            values = []
+            for name, dtype, arguments in formula.steps:
+                if name == "input":
+                    value = x.reshape(outputs[0].shape)
+                elif name == "operand":
+                    value = (matrix := operands[arguments[0]])[np.arange(len(outputs[0])) % len(matrix)]
+                else:
+                    function = np.asarray if name == "cast" else getattr(np, name)
+                    value = function(*(values[at] for at in arguments))
+                values.append(value.astype(dtype))
+            for output, step in zip(outputs, formula.outputs, strict=True):
+                output[...] = values[step]
 
         def launch(x, operands, outputs):
             self.fused_launches += 1
             arguments = x.memory, [a.memory for a in operands], [a.memory for a in outputs]
-            self.enqueue(self.current, lambda: kernel(*arguments))
+            self.enqueue(self.current, lambda: np.errstate(all="ignore")(kernel)(*arguments))
 
         return launch
 

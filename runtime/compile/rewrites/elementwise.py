@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from blobflow.runtime.compile.rewrites.block import Block, Call
-from blobflow.runtime.devices import Device, get_device
+from blobflow.runtime.devices import Device, Gpu, get_device
 from blobflow.runtime.ir.formula import Formula, InexactTracer, Term, Untraceable
 from blobflow.runtime.ir.spec import altered
 from blobflow.runtime.ir.values import Array
@@ -26,6 +26,7 @@ class FusedElementwise(Kernel):
     """Runs a formula on its first input, which has the outputs' shape. Operands are constants or further inputs."""
 
     def __init__(self, formula: Formula, operands: Sequence[Any], columns: int, device: Device) -> None:
+        assert isinstance(device, Gpu)
         self._launch, self._columns = device.fuse(formula), columns
         # For each operand: (position among the inputs, shape as a matrix), or a constant on the device.
         self._operands: list[Any] = [

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime.devices import CPU
+from blobflow.readers.transforms import fused_kernels
 from blobflow.runtime.devices.cuda_source import cuda_source
 from blobflow.runtime.ir.formula import Formula, Tracer
 from blobflow.training.gradients import add_gradients
@@ -208,7 +208,7 @@ def as_cpp(formula, folder):
 
 @pytest.mark.parametrize(
     ("language", "dtype"),
-    [*(("numba", d) for d in ("int8", "int32", "int64", "float32")), *(("c", d) for d in ("uint16", "int32", "int64"))],
+    [*(("llvm", d) for d in ("int8", "int32", "int64", "float32")), *(("c", d) for d in ("uint16", "int32", "int64"))],
 )
 def test_a_fused_kernel_overflows_as_numpy_does(language, dtype, tmp_path):
     if language == "c" and not shutil.which("g++"):
@@ -221,7 +221,10 @@ def test_a_fused_kernel_overflows_as_numpy_does(language, dtype, tmp_path):
     with np.errstate(all="ignore"):
         expected = overflowing(a, b)
     outputs = [np.empty_like(want) for want in expected]
-    (CPU.fuse(formula) if language == "numba" else as_cpp(formula, tmp_path))(a, operands, outputs)
+    if language == "c":
+        as_cpp(formula, tmp_path)(a, operands, outputs)
+    else:
+        fused_kernels.apply(formula, a, False, operands, outputs)
     for number, (got, want) in enumerate(zip(outputs, expected, strict=True)):
         np.testing.assert_array_equal(got, want, f"result {number}", strict=True)
 

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blobflow as bf
+from blobflow.readers.transforms import fused_kernels
 from blobflow.runtime.compile.passes.pushdown import PushdownPass
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.devices.cuda_source import OPTIONS, cuda_source
@@ -164,8 +165,27 @@ def test_every_primitive_agrees_with_numpy(device):
     on = CPU if device == "cpu" else bf.runtime.devices.get_device("gpu:0")
     with on.computing():
         outputs = [on.xp.empty(want.shape, want.dtype) for want in expected]
-        on.fuse(formula)(on.upload(EDGES), [on.upload(operand) for operand in operands], outputs)
+        if on is CPU:
+            fused_kernels.apply(formula, EDGES, False, operands, outputs)
+        else:
+            on.fuse(formula)(on.upload(EDGES), [on.upload(operand) for operand in operands], outputs)
     assert_all_equal(map(on.download, outputs), expected)
+
+
+@pytest.mark.parametrize("streamed", [0, 1 << 30])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int16, bool])
+def test_scattered_records_of_any_length_reach_outputs_at_any_alignment(dtype, streamed, monkeypatch):
+    monkeypatch.setattr(fused_kernels, "_STREAMED_BYTES", streamed)
+    rng, tracer = np.random.default_rng(0), Tracer(np.dtype(np.uint8))
+    y = (tracer.input.astype(np.int32) - tracer.operand(None, np.dtype(np.int32))).astype(dtype)
+    formula = Formula(tuple(tracer.steps), (False,), (y.step, 0))
+    for columns in (1, 15, 64, 257, 1001):
+        x, means = rng.integers(0, 9, (5, 3, columns), np.uint8), np.int32([[1], [2], [3]])
+        order, memory = rng.permutation(5), np.ones(x.size + 4, dtype)
+        outputs = [memory[3:-1].reshape(-1, columns), np.empty((15, columns), np.uint8)]
+        fused_kernels.apply(formula, x.ctypes.data + order * x[0].nbytes, True, [means], outputs)
+        assert_all_equal(outputs, [(x[order] - means).astype(dtype).reshape(15, -1), x[order].reshape(15, -1)])
+        assert memory[[0, 1, 2, -1]].all()
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")

@@ -126,7 +126,7 @@ def at_fixed_shape(trial: Trial, batch: int, seconds: float) -> Timing:
     if not (_loaded and _loaded[0][0] == (trial, batch)):
         _loaded.clear()
         gc.collect()  # frees the previous model, and any threads that it owns
-        feeds = trial.model.feeds(batch)
+        feeds: Feeds = trial.model.feeds(batch)
         _loaded.append(((trial, batch), run := trial.load(feeds), feeds))
         for _ in range(_WARM_UP_CALLS - 1):
             run(feeds)

@@ -13,7 +13,6 @@ import numpy as np
 from blobflow.exporters.onnx.tracing.sizes import Size, is_static, same
 from blobflow.exporters.onnx.tracing.tensor import FUNCTIONS, Operand, arange, full, node, symbol, widest, zeros
 from blobflow.runtime.devices.base import Device
-from blobflow.runtime.ir.formula import Untraceable
 
 _UNARY = """negative:Neg absolute:Abs sqrt:Sqrt exp:Exp log:Log tanh:Tanh sin:Sin cos:Cos tan:Tan sinh:Sinh cosh:Cosh
 arcsin:Asin arccos:Acos arctan:Atan arcsinh:Asinh arccosh:Acosh arctanh:Atanh floor:Floor ceil:Ceil rint:Round
@@ -188,6 +187,3 @@ class Recorder(Device):
         return array
 
     hand_out = download
-
-    def fuse(self, formula: Any) -> Any:
-        raise Untraceable

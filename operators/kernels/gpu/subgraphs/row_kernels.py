@@ -32,7 +32,7 @@ from blobflow.runtime.native.nodes import FILL, INPUT, REDUCTIONS, Node, ancesto
 from blobflow.runtime.op.tuning import Kernel, KernelRecipe
 
 _MAX_ARGUMENTS = 256  # a launch's arguments may take 4 KiB
-_EXPRESSIONS = {name: primitive.c for name, primitive in ALL_PRIMITIVES.items()} | {
+_EXPRESSIONS = ALL_PRIMITIVES | {
     "multiply": "product({0}, {1})",
     "power": "{1} == 2 ? product({0}, {0}) : powf({0}, {1})",
 }
