@@ -82,7 +82,7 @@ class ChunkCache:
             self._is_scattered = bool(is_pooled or np.count_nonzero(ids[1:] < ids[:-1]) > 1 + len(ids) // 8)
         self._rows_since_drop += len(ids)
         # A few rows of a window already map most of its pages, so dropping them more often would save no memory.
-        if self._rows_since_drop * self._row_bytes > store.budget_bytes // (4 if store.spills else 8):
+        if self._rows_since_drop * self._row_bytes > store.budget_bytes // (3 if store.spills else 8):
             self._rows_since_drop = 0
             self._scratch.drop_pages()
         return store.kept_rows if self._is_scattered else 2 * (len(ids) + self._chunk_rows)

@@ -1,5 +1,6 @@
 """Scratch files for the decoded rows that do not fit in memory."""
 
+import contextlib
 import itertools
 import mmap
 import os
@@ -60,6 +61,8 @@ class Scratch:
             with self._lock:
                 self._mappings[segment.data.ctypes.data] = segment.data
         first = segment.used
+        with contextlib.suppress(OSError, AttributeError):  # it only spares the file system its accounts for each block
+            os.posix_fallocate(segment.descriptor, first, starts[-1])
         for array, start in zip(arrays, starts, strict=False):
             self._write(segment, array.reshape(-1).view(np.uint8), first + start)
         segment.used += starts[-1]
