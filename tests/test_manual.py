@@ -16,7 +16,7 @@ from google.protobuf import text_format
 import blobflow as bf
 from blobflow.tools.bench.chart import chart
 from blobflow.tools.bench.harness import Figure, against
-from blobflow.tools.bench.loading.local_s3 import environment
+from blobflow.tools.bench.loading.remote.local_s3 import environment
 from support import data_sets, images
 from support.command import ROOT, blobflow  # noqa: F401
 from support.manual import PAGES, blocks, examples, own_registry  # noqa: F401

@@ -12,7 +12,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.readers.formats.caffe2.tensor_protos import encode
-from blobflow.tools.bench.loading.local_ray import local_ray
+from blobflow.tools.bench.loading.clusters.local_ray import local_ray
 from support.data_sets import STREAMS, example, framed, saved
 from support.databases import declare, reading, write
 from support.images import encoded, picture

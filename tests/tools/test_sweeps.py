@@ -1,7 +1,7 @@
 """The tables of `blobflow bench operators` and `formats` still run. The first also compares results with PyTorch's."""
 
 from blobflow.tools.bench.harness import Settings
-from blobflow.tools.bench.loading import formats
+from blobflow.tools.bench.loading.formats import sweep as formats
 from blobflow.tools.bench.nets import operator_cases, operators
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import blobflow as bf
 from blobflow.tools.bench.datasets import Images
 from blobflow.tools.bench.harness import Figure, Settings, at_most, isolated, process_status, require_proc, wall_seconds
-from blobflow.tools.bench.loading.streaming import NET, SMALL
+from blobflow.tools.bench.loading.databases.streaming import NET, SMALL
 from blobflow.tools.bench.nets.architectures import INPUT, SAMPLE, operator, resnet50, squeezenet
 
 _TENFOLD_WITH_NOISE = 12

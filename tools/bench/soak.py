@@ -23,9 +23,9 @@ from blobflow.readers.formats.databases.minidb import write_minidb
 from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench.datasets import BATCH, Images
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, at_most, process_status, require_proc
-from blobflow.tools.bench.loading import queues
+from blobflow.tools.bench.loading.databases.streaming import NET, SMALL
+from blobflow.tools.bench.loading.queues.threads import OPEN, STEP
 from blobflow.tools.bench.loading.sources import Samples, sentences, write_tar, write_tfrecord
-from blobflow.tools.bench.loading.streaming import NET, SMALL
 from blobflow.tools.bench.nets.architectures import INPUT, OUTPUTS, squeezenet
 from blobflow.tools.bench.photos import SIZE, Photos
 
@@ -168,7 +168,7 @@ def _scoring(photos: Photos, model: bf.Model) -> Workload:
 def _queueing(images: Images) -> Workload:
     """Reads from queues in one workspace. Each round makes a new queue and a new producer."""
     records, workspace = list(images.records()), bf.Workspace()
-    opening, step = bf.load_net(queues.OPEN.format(capacity=500, batch=100).encode()), bf.load_net(queues.STEP)
+    opening, step = bf.load_net(OPEN.format(capacity=500, batch=100).encode()), bf.load_net(STEP)
     while True:
         workspace.run(opening)
         producer = workspace.queue("queue").fill(records)

@@ -14,7 +14,7 @@ from blobflow.readers.loader import page_prefetch
 from blobflow.readers.stores.mapped_file import MappedFile
 from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.tools.bench.harness import Skip
-from blobflow.tools.bench.loading.cold import evict
+from blobflow.tools.bench.loading.databases.cold import evict
 from support.data_sets import npy, rows, saved, tar
 from support.databases import write
 

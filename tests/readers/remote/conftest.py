@@ -5,7 +5,7 @@ import pytest
 
 from blobflow.readers.io.remote import client
 from blobflow.tools.bench.harness import Skip
-from blobflow.tools.bench.loading.local_s3 import BUCKET, bucket_at, environment, local_s3
+from blobflow.tools.bench.loading.remote.local_s3 import BUCKET, bucket_at, environment, local_s3
 from support.servers import Place, Server
 
 

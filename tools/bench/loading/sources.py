@@ -27,7 +27,7 @@ from blobflow.tools.bench.harness import (
     require,
     trials_of,
 )
-from blobflow.tools.bench.loading.streaming import NET, SMALL, dali_rate, data_loader
+from blobflow.tools.bench.loading.databases.streaming import NET, SMALL, dali_rate, data_loader
 
 DECLARATION = f"""
 var {{ name: "reader"  kind: READER

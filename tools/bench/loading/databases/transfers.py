@@ -10,7 +10,7 @@ from blobflow.readers.loader import prefetch
 from blobflow.readers.loader.collate import GpuCollator
 from blobflow.tools.bench.gpu_access import require_gpu
 from blobflow.tools.bench.harness import Figure, Settings, against, attempt
-from blobflow.tools.bench.loading.streaming import GpuCase, s2_case, s3_case, stream_rate
+from blobflow.tools.bench.loading.databases.streaming import GpuCase, s2_case, s3_case, stream_rate
 
 _DEPTHS = (3, 6, 12)  # transfers under way at once. There are never more than threads
 _THREADS = (4, 8)

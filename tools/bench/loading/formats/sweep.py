@@ -19,8 +19,8 @@ from blobflow.tools.bench.harness import (
     on_one_thread,
     times_of,
 )
-from blobflow.tools.bench.loading.format_cases import SIZES, Case, Sizes, cases
-from blobflow.tools.bench.loading.format_peers import BATCH
+from blobflow.tools.bench.loading.formats.cases import SIZES, Case, Sizes, cases
+from blobflow.tools.bench.loading.formats.peers import BATCH
 from blobflow.tools.bench.nets.operators import caffe2_timer
 
 _SHARE = 1 / 30  # of the settings' seconds, for each of the many measurements

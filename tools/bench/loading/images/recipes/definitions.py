@@ -7,7 +7,7 @@ from typing import Any
 
 import blobflow as bf
 from blobflow.tools.bench.harness import imported
-from blobflow.tools.bench.loading.recipes.data import CIFAR_SIDE
+from blobflow.tools.bench.loading.images.recipes.data import CIFAR_SIDE
 from blobflow.tools.bench.photos import MEAN, SIZE, STD
 
 _NORMAL = {"mean": (MEAN / 255).tolist(), "std": (STD / 255).tolist()}

@@ -14,7 +14,7 @@ import blobflow as bf
 from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench.datasets import BATCH, RECORDS, Images
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, best_of, isolated, rate, require
-from blobflow.tools.bench.loading.queues import OPEN, STEP
+from blobflow.tools.bench.loading.queues.threads import OPEN, STEP
 
 CAPACITIES = (2048, 8192, 16384)  # in records
 SHAPE = (1, 28, 28)

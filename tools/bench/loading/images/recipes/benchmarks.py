@@ -6,10 +6,10 @@ from functools import partial
 
 from blobflow.tools.bench.gpu_access import require_gpu
 from blobflow.tools.bench.harness import Figure, Settings, against, attempt, isolated
-from blobflow.tools.bench.loading.images import IMAGES, s7_photos, stream_rate
-from blobflow.tools.bench.loading.recipes import contenders
-from blobflow.tools.bench.loading.recipes.data import LargePhotos, Records
-from blobflow.tools.bench.loading.recipes.definitions import CIFAR, LARGE, MULTI_CROP, SEGMENTATION, TIMM, Recipe
+from blobflow.tools.bench.loading.images.jpegs import IMAGES, s7_photos, stream_rate
+from blobflow.tools.bench.loading.images.recipes import contenders
+from blobflow.tools.bench.loading.images.recipes.data import LargePhotos, Records
+from blobflow.tools.bench.loading.images.recipes.definitions import CIFAR, LARGE, MULTI_CROP, SEGMENTATION, TIMM, Recipe
 from blobflow.tools.bench.photos import Photos
 
 

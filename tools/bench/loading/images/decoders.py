@@ -23,7 +23,7 @@ from blobflow.tools.bench.harness import (
     rate,
     warm_rate,
 )
-from blobflow.tools.bench.loading.images import IMAGES, s7_photos
+from blobflow.tools.bench.loading.images.jpegs import IMAGES, s7_photos
 from blobflow.tools.bench.photos import Photos, check_tint
 
 # nvImageCodec's settings: the decoders that run at once, and the share of each batch that the hardware takes.

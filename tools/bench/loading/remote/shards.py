@@ -32,7 +32,7 @@ from blobflow.tools.bench.harness import (
     isolated,
     require,
 )
-from blobflow.tools.bench.loading.local_s3 import BUCKET, bucket_at, environment, local_s3
+from blobflow.tools.bench.loading.remote.local_s3 import BUCKET, bucket_at, environment, local_s3
 
 RATE = "MB/s"
 _LATENCY_SECONDS, _BATCH, _ROUNDS = 0.03, 64, 2

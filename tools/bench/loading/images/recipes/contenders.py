@@ -12,9 +12,9 @@ from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.bench import gpu_access
 from blobflow.tools.bench.gpu_access import cuda_torch, wait_for_results
 from blobflow.tools.bench.harness import Skip, imported, require, warm_rate
-from blobflow.tools.bench.loading.recipes.data import Records, check
-from blobflow.tools.bench.loading.recipes.definitions import TIMM, Recipe, timm_net
-from blobflow.tools.bench.loading.streaming import data_loader
+from blobflow.tools.bench.loading.databases.streaming import data_loader
+from blobflow.tools.bench.loading.images.recipes.data import Records, check
+from blobflow.tools.bench.loading.images.recipes.definitions import TIMM, Recipe, timm_net
 
 
 def _timed(

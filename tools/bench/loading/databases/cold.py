@@ -20,7 +20,7 @@ from blobflow.readers.io.sigbus import libc
 from blobflow.readers.loader.memory import free_bytes
 from blobflow.tools.bench.datasets import BATCH, Images
 from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, against, best_of, isolated, trials_of
-from blobflow.tools.bench.loading.streaming import NET, SMALL, lmdb_loader
+from blobflow.tools.bench.loading.databases.streaming import NET, SMALL, lmdb_loader
 
 RATE = "MB/s"
 _READ_BYTES = 4 << 20

@@ -30,7 +30,7 @@ from blobflow.tools.bench.harness import (
     trials_of,
     warm_rate,
 )
-from blobflow.tools.bench.loading.streaming import data_loader
+from blobflow.tools.bench.loading.databases.streaming import data_loader
 from blobflow.tools.bench.photos import MEAN, SIZE, STD, Photos
 
 IMAGES = "images/s"

@@ -18,7 +18,7 @@ from blobflow.readers.formats.databases.lmdb_store import write_lmdb
 from blobflow.readers.formats.databases.minidb import write_minidb
 from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench.harness import imported
-from blobflow.tools.bench.loading import format_peers as peers
+from blobflow.tools.bench.loading.formats import peers
 from blobflow.tools.bench.loading.sources import as_npy, bytes_feature, int_feature, write_samples, write_tfrecord
 from blobflow.tools.bench.photos import scene
 

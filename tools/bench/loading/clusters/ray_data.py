@@ -11,9 +11,9 @@ import blobflow as bf
 from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.bench.datasets import BATCH, RECORDS, Images
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, best_of, require
-from blobflow.tools.bench.loading.local_ray import local_ray
+from blobflow.tools.bench.loading.clusters.local_ray import local_ray
+from blobflow.tools.bench.loading.databases.streaming import SMALL
 from blobflow.tools.bench.loading.sources import sentences, write_tar, write_tfrecord
-from blobflow.tools.bench.loading.streaming import SMALL
 from blobflow.tools.bench.nets.architectures import squeezenet
 from blobflow.tools.bench.photos import Photos
 

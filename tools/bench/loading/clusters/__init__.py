@@ -1,0 +1,1 @@
+"""Reading and scoring in Ray, and a Ray instance on this machine."""

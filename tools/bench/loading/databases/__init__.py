@@ -1,0 +1,1 @@
+"""Databases of small records: streaming them, also from a cold cache, and writing them."""

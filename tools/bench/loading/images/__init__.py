@@ -1,0 +1,1 @@
+"""Folders of JPEGs: decoding, cropping and whole training recipes."""

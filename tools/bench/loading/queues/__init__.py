@@ -1,0 +1,1 @@
+"""Queues, with the producer in a thread or in another process."""

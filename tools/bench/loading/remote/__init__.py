@@ -1,0 +1,1 @@
+"""Shards on an S3 server, and that server on loopback."""
