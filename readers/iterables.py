@@ -19,6 +19,7 @@ from blobflow.readers.file_reader import FileReader
 from blobflow.readers.formats.objects.iterables import Drawn, IterableSource, Sample
 from blobflow.readers.formats.objects.python_samples import PythonSampleFormat
 from blobflow.readers.formats.parsing.base import Fields
+from blobflow.readers.loader.collate import Collator
 from blobflow.readers.loader.lengths import bucket_field
 from blobflow.readers.loader.memory import free_bytes
 from blobflow.readers.loader.prefetch import Prefetcher
@@ -235,6 +236,7 @@ class IterableReader(FileReader):
 
     format: PythonSampleFormat
     _pass: _Pass | None
+    _host_collator: Collator | None = None  # of the last pass, since fresh buffers cost a page fault every 4 KB
 
     def __init__(self, database: "IterableDatabase", options: Options, fields: Fields) -> None:
         if options.cache:
@@ -272,9 +274,14 @@ class IterableReader(FileReader):
         if not ((current := self._pass) and current.serves(number)):
             self._end_pass()
             current = self._pass = self._pass_from(number)
-        return self._prefetcher or self._start(current.store, self.format.reading(current.store), current)
+        if not (prefetcher := self._prefetcher):
+            prefetcher = self._start(current.store, self.format.reading(current.store), current)
+            prefetcher.host_collator, self._host_collator = self._host_collator, None
+        return prefetcher
 
     def _end_pass(self) -> None:
+        if prefetcher := self._prefetcher:
+            self._host_collator = prefetcher.host_collator
         self._stop()
         ended, self._pass = self._pass, None
         if ended:
@@ -336,6 +343,7 @@ class IterableReader(FileReader):
     def close(self) -> None:
         super().close()
         self._end_pass()
+        self._host_collator = None
 
 
 class IterableDatabase(Database):

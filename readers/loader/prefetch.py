@@ -61,6 +61,7 @@ class Prefetcher:
         self._collator: Collator | None = None
         self._batches_per_transfer = self._depth = 1  # the most batches in a transfer, and transfers in flight
         self._pace = _Pace(1, 1)
+        self.host_collator: Collator | None = None  # a later prefetcher may take it over, to reuse its buffers
         self._budget_bytes = self._max_bytes = 0  # the soft and the hard limit for transfers in flight
         self._ready: deque[Transfer | Exception] = deque()
         self._pending: deque[PoolTask[list[Transfer | Exception]]] = deque()
@@ -135,6 +136,7 @@ class Prefetcher:
     def after_fork(self) -> None:
         self._abandoned = self._collator, self._ready, self._pending  # freeing them might touch the parent's GPU
         self._collator, self._ready, self._pending, self._first_ready = None, deque(), deque(), _INVALID
+        self.host_collator = None
 
     def _restart(self, number: int) -> None:
         self._first_ready = _INVALID
@@ -224,7 +226,10 @@ class Prefetcher:
             self._depth = max(1, (self._prefetch + 1) // self._batches_per_transfer - 1)
         most = self._batches_per_transfer
         self._pace = _Pace(1 if transform and transform.runs_user_code else most, most)
-        return kind(device, self._depth)
+        if kind is not Collator:
+            return kind(device, self._depth)
+        self.host_collator = self.host_collator or kind(device, self._depth)
+        return self.host_collator
 
 
 def _without_cycles(loaded: list[Transfer | Exception]) -> list[Transfer | Exception]:

@@ -1,6 +1,7 @@
 """Records that are what a Python object's `__getitem__` returns."""
 
 import copy
+import itertools
 import re
 from array import array as typed_array
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -140,7 +141,8 @@ class PythonSampleParser(Parser[RecordIndices]):
         parts = results_by_row(tasks)
         return [_joined(pieces, allocate) for pieces in zip(*parts, strict=True)]
 
-    def _samples(self, records: RecordIndices, context: JobContext) -> Iterator[Any]:
+    def _samples(self, records: RecordIndices, context: JobContext) -> Iterator[Iterable[Any]]:
+        """Yields the samples in runs, each of which fetches a sample only when it is asked for."""
         store, ids = self._store, records.ids.tolist()
         seeds: list[Any] = records.seeds or [None] * len(ids)
         step = records.batch_size if store.fetches_batches else 8
@@ -149,40 +151,44 @@ class PythonSampleParser(Parser[RecordIndices]):
             if store.fetches_batches:
                 context.begin(WHOLE_REQUEST, seeds[first])
                 if samples := store.fetch_batch(ids[first : first + step]):
-                    yield from samples
+                    yield samples
                     continue
+            if not records.seeds:
+                yield map(store.fetch, ids[first : first + step])
+                continue
             for row in range(first, min(first + step, len(ids))):
-                if records.seeds:
-                    context.begin(row, seeds[row])
-                yield store.fetch(ids[row])
+                context.begin(row, seeds[row])
+                yield [store.fetch(ids[row])]
 
     def columns(self, records: RecordIndices, allocate: Allocate, context: JobContext) -> list[Value]:
         """Fetches the records in this process, and returns a column for each field. Raises BadRecord."""
-        samples, count, row = self._samples(records, context), len(records), 0
+        samples, count, row = itertools.chain.from_iterable(self._samples(records, context)), len(records), 0
         slots: list[_Slot] = []
+        keyed: dict[type, list[tuple[Any, ...]]] = {}  # for each type of flat sample: the slots, each with its key
         with self._store.lock:
             try:
-                for row in range(count):
-                    sample = next(samples)
-                    if slots and self._copy(sample, row, slots):
-                        continue
-                    arrays = self._format.read(flattened(sample), self.fields)
-                    # Only now has a sample shown the declared sizes to be real.
-                    slots = slots or [_slot(f, a, count, allocate) for f, a in zip(self.fields, arrays, strict=True)]
-                    for (column, _, _), array in zip(slots, arrays, strict=True):
-                        column[row] = array.copy() if type(column) is list else array
+                for sample in samples:
+                    if not (type(sample) in keyed and self._copy(sample, row, keyed[type(sample)])):
+                        arrays = self._format.read(flattened(sample), self.fields)
+                        if not slots:  # only now has a sample shown the declared sizes to be real
+                            slots = [_slot(f, a, count, allocate) for f, a in zip(self.fields, arrays, strict=True)]
+                            keyed = self._keyed(slots)
+                        for (column, _, _), array in zip(slots, arrays, strict=True):
+                            column[row] = array.copy() if type(column) is list else array
+                    row += 1
             except DataError as error:
                 raise BadRecord(row, error) from None
         slots = slots or [([], field, None) for field in self.fields]
         return [column_of(field, rows, allocate) if type(rows) is list else rows for rows, field, _ in slots]
 
-    def _copy(self, sample: Any, row: int, slots: list[_Slot]) -> bool:
+    def _keyed(self, slots: list[_Slot]) -> dict[type, list[tuple[Any, ...]]]:
+        found = {kind: keys for kind in (dict, tuple) if (keys := self._keys_of(kind))}
+        return {kind: [(key, *slot) for key, slot in zip(keys, slots, strict=True)] for kind, keys in found.items()}
+
+    def _copy(self, sample: Any, row: int, slots: list[tuple[Any, ...]]) -> bool:
         """Copies a flat dict or tuple whose values fit their fields into one row. Returns False for any other."""
-        keys = self._keys_of(type(sample))
-        if keys is None:
-            return False
         try:
-            for key, (column, field, scalar) in zip(keys, slots, strict=True):
+            for key, column, field, scalar in slots:
                 value = sample[key]
                 kind = type(value)
                 if kind is not scalar:
