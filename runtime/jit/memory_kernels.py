@@ -10,6 +10,7 @@ from blobflow.runtime.jit.decorators import inlined
 from blobflow.runtime.jit.numba_internals import cgutils, llvm_value
 
 SCRATCH_BYTES = 2048
+_BURST = 32  # records
 _LINE = ir.VectorType(ir.IntType(64), 8)
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 
@@ -55,6 +56,14 @@ def _prefetch(typing: Any, address: Any) -> Any:
     return numba.void(numba.int64), generate
 
 
+def _load_byte(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.load_atomic(builder.inttoptr(arguments[0], _BYTE_POINTER), "monotonic", 1)  # which LLVM keeps
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64), generate
+
+
 def _scratch(typing: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         space = cgutils.alloca_once(builder, _LINE, size=SCRATCH_BYTES // 64)
@@ -87,6 +96,7 @@ copy: Callable[[int, int, int], None] = numba.extending.intrinsic(_copy)
 scratch: Callable[[], int] = numba.extending.intrinsic(_scratch)  # SCRATCH_BYTES on the caller's stack
 fence: Callable[[], None] = numba.extending.intrinsic(_fence)
 _store_line: Callable[[int, int], None] = numba.extending.intrinsic(_stream_line)
+_touch: Callable[[int], None] = numba.extending.intrinsic(_load_byte)
 _prefetch_line: Callable[[int], None] = numba.extending.intrinsic(_prefetch)
 
 
@@ -95,6 +105,20 @@ def prefetch(address: int, size: int) -> None:
     """Starts loading bytes into the cache. Any address is harmless."""
     for offset in range(0, size, 64):
         _prefetch_line(address + offset)
+
+
+@inlined
+def load_ends(addresses: Any, sizes: Any, row: int, first: int, stop: int) -> None:
+    """For a loop over the records `first` to `stop`: brings the two ends of those after `row` into the cache.
+
+    Each shuffled record misses the TLB, and the processor overlaps those misses only if they come in a burst.
+    They are real loads: on Zen 5, prefetch instructions took five times as long in about half of all processes.
+    """
+    if (row - first) % _BURST == 0:
+        for later in range(row + _BURST * (row > first), min(row + 2 * _BURST, stop)):
+            if sizes[later]:
+                _touch(addresses[later])
+                _touch(addresses[later] + sizes[later] - 1)
 
 
 @inlined

@@ -23,11 +23,10 @@ from blobflow.readers.formats.parsing.piece_kernels import (
 )
 from blobflow.readers.formats.parsing.wire_kernels import BYTES, FIXED32, VARINT, byte, field
 from blobflow.runtime.jit.decorators import inlined, jit
-from blobflow.runtime.jit.memory_kernels import array_at, prefetch
+from blobflow.runtime.jit.memory_kernels import array_at, load_ends
 
 IMAGE, LABEL, SECOND_ARRAY = range(3)  # a field's mode
 _CHANNELS, _HEIGHT, _WIDTH, _DATA, _LABEL, _FLOAT_DATA, _ENCODED = range(1, 8)
-_AHEAD = 8
 
 
 @inlined
@@ -99,9 +98,7 @@ def locate(
     addresses: Any, sizes: Any, table: Any, names: Any, slots: Any, absent: Any, pieces: Any, first: int, stop: int
 ) -> int:
     for row in range(first, stop):
-        if row + _AHEAD < stop:  # the label comes after the pixels
-            prefetch(addresses[row + _AHEAD], 1)
-            prefetch(addresses[row + _AHEAD] + sizes[row + _AHEAD] - 1, 1)
+        load_ends(addresses, sizes, row, first, stop)  # the label comes after the pixels
         clear(pieces, row)
         if not (_locate(addresses[row], sizes[row], table, pieces, row) and fill_absent(absent, pieces, row)):
             return row

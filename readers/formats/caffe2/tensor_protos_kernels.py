@@ -18,7 +18,7 @@ from blobflow.readers.formats.parsing.wire_kernels import (
     varint,
 )
 from blobflow.runtime.jit.decorators import inlined, jit
-from blobflow.runtime.jit.memory_kernels import array_at, copy, copy_past_cache, fence, prefetch
+from blobflow.runtime.jit.memory_kernels import array_at, copy, copy_past_cache, fence, load_ends, prefetch
 
 # The columns of the table that describes the fields. SLOT numbers the fields that vary, and is -1 for others.
 # OPEN is 1 for an OpenField, and OPTIONAL for one that a record may lack.
@@ -35,7 +35,7 @@ BOOL, UINT8, INT64, DOUBLE = TensorProto.BOOL, TensorProto.UINT8, TensorProto.IN
 TYPED, RAW = TensorProto.TYPED, TensorProto.RAW
 
 # A shuffled record misses the cache and the TLB, so its loading starts this many records ahead.
-COPYING_AHEAD, SKIMMING_AHEAD = 3, 12
+COPYING_AHEAD = 3
 STREAMED_BYTES = 2 << 20  # a part this large will not stay in the cache
 STREAMED_RECORD = 2048  # in a smaller one, the part lines at its ends cost more than streaming saves
 RUN = 512
@@ -260,10 +260,9 @@ def parse(
     # parsed is remembered: its address and size, the bytes before and after its values, and what the header says.
     seen, seen_size, seen_head, seen_tail, seen_count, seen_payload = 0, -1, 0, 0, 0, 0
     for row in range(first, stop):
-        if skimming and row + SKIMMING_AHEAD < stop:  # the headers are at its two ends
-            prefetch(addresses[row + SKIMMING_AHEAD], 1)
-            prefetch(addresses[row + SKIMMING_AHEAD] + sizes[row + SKIMMING_AHEAD] - 1, 1)
-        elif not skimming and row + COPYING_AHEAD < stop:
+        if skimming:
+            load_ends(addresses, sizes, row, first, stop)
+        elif row + COPYING_AHEAD < stop:
             prefetch(addresses[row + COPYING_AHEAD], min(sizes[row + COPYING_AHEAD], 1024))
         address, size = addresses[row], sizes[row]
         data = array_at(address, size, np.uint8)
