@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from blobflow.runtime.ir.symbolic import ceil_div, hint_of
+from blobflow.runtime.ir.symbolic import ceil_div, hint_of, is_symbolic
 from blobflow.runtime.native.bands import CACHED_BYTES, banded
 from blobflow.runtime.native.tasks import Job, Loop
 from blobflow.runtime.native.views import Buffer, View
@@ -102,6 +102,8 @@ class _Run:
             return False
         pairs = list(zip(job.views, job.axes, strict=True))
         sizes = [view.shape[axis] for view, axis in pairs if axis is not None]
+        if not self._of_rows and any(is_symbolic(size % self.count) for size in sizes):
+            return False  # they would divide only by chance, and other sizes would have to be compiled again
         if any(hint_of(size) % hint_of(self.count) for size in sizes) or any(size % self.count != 0 for size in sizes):
             return False
         views = [view if axis is None else view.part(axis, self.count) for view, axis in pairs]

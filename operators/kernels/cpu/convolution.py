@@ -141,7 +141,7 @@ def _correlate(xp: Any, x: Tensor, w: Tensor, window: Window, group: int) -> Ten
     if group == 1 and filters < FEW_CHANNELS and max(window.strides) == 1 and max(window.kernel) > 1:
         return _along_lines(x, w, window)
     rounds = is_worth_rounding(x, x.shape[0] * math.prod(window.output), w.size // filters, filters)
-    if rounds and group == 1 and members < FEW_CHANNELS and window.dilations[-1] == 1 < window.kernel[-1]:
+    if rounds and group == 1 and members < FEW_CHANNELS and window.dilations[-1] == 1 and window.kernel[-1] > 3:
         return channels_first(_in_pairs_of_cells(x, w, window))
     rounds = rounds and members >= FEW_CHANNELS and members % 2 == 0
     if group == 1 and (side := block_side(x, w, window, rivals_bfloat16=rounds)):
@@ -159,7 +159,10 @@ def _multiplied(images: Tensor, w: Tensor, window: Window, group: int, fill: Any
 
 
 def _in_pairs_of_cells(x: Tensor, w: Tensor, window: Window) -> Tensor:
-    """The bfloat16 GEMM for images of few channels, which stay planes. Neighbours in a line make up the pairs."""
+    """The bfloat16 GEMM for images of few channels, which stay planes. Neighbours in a line make up the pairs.
+
+    A kernel of three cells would gain little speed for the error of rounding the pixels.
+    """
     if odd := window.kernel[-1] % 2:
         require_finite(x)  # since a further tap of 0 completes the last pair
         w = padded(w, [w.ndim - 1], [0], [1])

@@ -10,6 +10,7 @@ from blobflow.operators.kernels.cpu.gemm import contract
 from blobflow.operators.kernels.cpu.quantized import QUAD, Quantized, integer_sums, quantized_form, without_zero
 from blobflow.operators.quantized.products import integer_matmul
 from blobflow.runtime.ir.formula import Untraceable
+from blobflow.runtime.ir.symbolic import is_symbolic
 from blobflow.runtime.jit.emitter import FLOAT32, INT32
 from blobflow.runtime.jit.llvm import HAS_BFLOAT16, LANES
 from blobflow.runtime.jit.vector_math import BFLOAT16
@@ -85,7 +86,8 @@ def _sums(a: Quantized, b: Quantized) -> Tensor:
 
 def in_pairs(a: Tensor) -> Tensor:
     """Rounds to bfloat16, and fills the last axis up with a zero to whole elements of the GEMM."""
-    return pad(in_bfloat16(a), [*[(0, 0)] * (a.ndim - 1), (0, a.shape[-1] % 2)]).contiguous(1)
+    spare = 1 if is_symbolic(a.shape[-1]) else a.shape[-1] % 2  # so that odd and even lengths share their code
+    return pad(in_bfloat16(a), [*[(0, 0)] * (a.ndim - 1), (0, spare)]).contiguous(1)
 
 
 def in_quads(x: Tensor) -> Tensor:

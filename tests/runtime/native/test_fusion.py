@@ -148,6 +148,15 @@ def test_attention_agrees_on_masked_rows_and_large_scores(precision, tolerance, 
     assert "BatchMatMul" in launches.computed
 
 
+def test_attention_at_bf16_gives_the_same_bits_once_its_length_has_varied():
+    ops = [op("BatchMatMul", "q k", "s", trans_b=1), op("Softmax", "s", "s", axis=2), op("BatchMatMul", "s v", "y")]
+    with bf.Workspace(precision="bf16") as ws:
+        for length in (70, 75, 80, 91, 66):
+            feeds = normal(**dict.fromkeys("qkv", (2, length, 32)))
+            np.testing.assert_equal(run_in(ws, net(*ops), feeds, ["y"]), results(ops, feeds, precision="bf16"))
+        assert len(ws.executor(net(*ops), ["y"])._first.families) == 1
+
+
 def test_a_projection_between_the_products_of_attention_moves_ahead(launches, monkeypatch):
     use_threads(monkeypatch, 2)
     ops = [

@@ -138,7 +138,7 @@ def in_bfloat16(x):
         (op("Conv", "x w b", "y", kernel=1, stride=2, group=2), {"x": (2, 76, 9, 11), "w": (70, 38, 1, 1)}),
         (op("FC", "x w b", "y"), {"x": (30, 301), "w": (70, 301)}),
         (op("Conv", "x w b", "y", kernel=7, stride=2, pad=3), {"x": (2, 3, 19, 22), "w": (70, 3, 7, 7)}),
-        (op("Conv", "x w b", "y", kernel=3, stride=3), {"x": (2, 3, 9, 9), "w": (70, 3, 3, 3)}),
+        (op("Conv", "x w b", "y", kernel=5, stride=5), {"x": (2, 3, 10, 10), "w": (70, 3, 5, 5)}),
         (op("Conv", "x w b", "y", kernel=4, stride=4), {"x": (1, 3, 16, 12), "w": (70, 3, 4, 4)}),
         (op("BatchMatMul", "x w", "y"), {"x": (3, 21, 197), "w": (3, 197, 70)}),
         (op("BatchMatMul", "x w", "y", trans_b=1), {"x": (3, 21, 131), "w": (3, 70, 131)}),
@@ -160,8 +160,8 @@ def test_bf16_takes_large_images_through_winograd_in_float32(size, pad, launches
 
 
 def test_an_infinity_next_to_a_window_stays_out_of_it_at_bf16():
-    ops, feeds = [op("Conv", "x w", "y", kernel=3, stride=4)], normal(x=(1, 3, 16, 16), w=(16, 3, 3, 3))
-    feeds["x"][..., 3] = np.inf
+    ops, feeds = [op("Conv", "x w", "y", kernel=5, stride=6)], normal(x=(1, 3, 24, 24), w=(16, 3, 5, 5))
+    feeds["x"][..., 5] = np.inf
     assert np.isfinite(results(ops, feeds, precision="bf16")["y"]).all()
 
 

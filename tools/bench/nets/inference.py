@@ -36,7 +36,7 @@ _NEW_SHAPE_RATIO, _NEW_SHAPE_SLOWDOWN = 2, 1.25
 _INT8_SPEED_UPS = {"resnet50": 2.5, "mobilenet_v2": 1.5}
 _FLOAT32_ERROR, _BFLOAT16_ERROR = 1e-3, 0.05  # the largest relative L2 errors that count as correct
 _ONE_THREAD_MS = 5  # a peer that takes longer than this on several threads is not tried on one
-_SHAPES_A_SECOND = 16
+_SHAPES_A_SECOND, _TURNS_AT_NEW_SHAPES = 16, 3  # each turn has a new process
 _MATCHED_BOXES = 0.95
 
 
@@ -79,7 +79,7 @@ class Comparison:
     measure: Callable[[Trial], Timing]
     reference: list[Array] | None = None
     errors: dict[str, float] = field(default_factory=dict)  # by engine
-    repeated_milliseconds: float | None = None  # of the latest trial
+    repeated: list[float] = field(default_factory=list)  # each turn's milliseconds once its new shapes repeat
     _trials: dict[str, Trial] = field(default_factory=dict)  # by the name of their figure
 
     def peer(self, trial: Trial) -> Figure:
@@ -105,16 +105,20 @@ class Comparison:
         """
         times = {figure.what: [figure.value] for figure in figures if figure.value}
         for _, what in itertools.product(range(turns - 1), times):
-            times[what].append(self.measure(self._trials[what]).milliseconds)
+            times[what].append(self._measured(self._trials[what]).milliseconds)
         return [replace(f, value=statistics.median(times[f.what])) if f.value else f for f in figures]
+
+    def _measured(self, trial: Trial) -> Timing:
+        timing = self.measure(trial)
+        self.repeated += filter(None, [timing.repeated_milliseconds])
+        return timing
 
     def _timed(self, what: str, trial: Trial) -> Figure:
         self._trials[what] = trial
         return attempt(self.target, what, "ms", partial(self._checked, trial))
 
     def _checked(self, trial: Trial) -> float:
-        timing = self.measure(trial)
-        self.repeated_milliseconds = timing.repeated_milliseconds
+        timing = self._measured(trial)
         if self.reference is None and trial.engine != BLOBFLOW and trial.precision == "float32":
             self.reference = timing.outputs
         if self.reference is not None:
@@ -152,9 +156,10 @@ def n9(settings: Settings) -> Iterator[Figure]:
         lengths = new_lengths(usual, round(_SHAPES_A_SECOND * settings.seconds), model.multiple)
         measure = partial(_at_new_shapes, lengths)
         comparison = Comparison("N9", f"{model.name}, new shapes", measure)
-        peer, ours = comparison.peer(Trial(OPENVINO, model)), comparison.ours(Trial(BLOBFLOW, model))
+        first = comparison.peer(Trial(OPENVINO, model)), comparison.ours(Trial(BLOBFLOW, model))
+        peer, ours = comparison.in_turns(first, _TURNS_AT_NEW_SHAPES)
         yield from (peer, ours, against(ours, [peer], _NEW_SHAPE_RATIO))
-        if ours.value and (repeated := comparison.repeated_milliseconds):
+        if ours.value and (repeated := statistics.median(comparison.repeated)):
             yield Figure("N9", f"{model.name}, the same shapes repeated: {BLOBFLOW}", repeated, "ms")
             what = f"{model.name}: time at new shapes over repeated ones"
             yield at_most("N9", what, ours.value / repeated, "x", _NEW_SHAPE_SLOWDOWN)
