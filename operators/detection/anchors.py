@@ -6,7 +6,7 @@ import numpy as np
 
 from blobflow.operators.base import ExtensionOperator
 from blobflow.operators.detection.base import check_shape
-from blobflow.operators.detection.geometry import floor, packed, unpacked
+from blobflow.operators.detection.geometry import packed, unpacked
 from blobflow.proto.errors import NetError
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
@@ -62,8 +62,8 @@ class AnchorGrid(ExtensionOperator):
         origins = [(cell + self.offset) * step for cell, step in zip(cells, steps, strict=True)]
         if subcells is not None:
             *places, density = unpacked(subcells)
-            span = floor((steps[0] + steps[1]) * 0.5)
-            shift = floor(span / density)
+            span = np.floor((steps[0] + steps[1]) * 0.5)
+            shift = np.floor(span / density)
             origins = [x + ((place + 0.5) * shift - span * 0.5) for x, place in zip(origins, places, strict=True)]
         shape, box = (height, width, base.shape[0]), []
         for i, corner in enumerate(unpacked(base)):

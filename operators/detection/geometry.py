@@ -57,16 +57,9 @@ def direction(degrees: Any) -> Coordinates:
     return [function(degrees * (math.pi / 180)) for function in (np.cos, np.sin)]
 
 
-def floor(x: Any) -> Any:
-    """Rounds floats down. Unlike `np.floor`, this can be traced."""
-    is_small = abs(x) < 2.0**62
-    whole = np.where(is_small, x, 0).astype(np.int64).astype(x.dtype)
-    return np.where(is_small, whole - (whole > x).astype(x.dtype), x)
-
-
 def rounded(x: Any) -> Any:
     """Rounds halves away from zero, as C does."""
-    whole = floor(abs(x))
+    whole = np.floor(abs(x))
     whole = whole + (abs(x) - whole >= 0.5).astype(x.dtype)
     return np.where(x < 0, -whole, whole)
 

@@ -47,16 +47,14 @@ class HeatmapMaxKeypoint(DetectronOperator):
     def run(self, heatmaps: Array, boxes: Array) -> Array:
         count, keypoints, size, _ = heatmaps.shape
         maps = heatmaps.reshape(count * keypoints, size * size)
-        row, column = np.divmod(maps.argmax(1), size)
+        row, column = maps.argmax(1) // size, maps.argmax(1) % size
         # At an edge, the neighbours are mirrored.
         rows, columns = (size - 1 - abs(size - 1 - abs(at + np.arange(-1, 2)[:, None])) for at in (row, column))
-        cells = maps[np.arange(len(maps)), rows[:, None] * size + columns]
+        cells = maps.reshape(-1).take((self.xp.arange(count * keypoints) * size + rows[:, None]) * size + columns, 0)
         *steps, values = _peak_near(cells)
-        y = np.zeros((count, 4, keypoints), np.float32)
+        results = []
         for i, (at, step) in enumerate(zip((column, row), steps, strict=True)):
-            extent = np.maximum(boxes[:, i + 2, None] - boxes[:, i, None], 1)
-            y[:, i] = boxes[:, i, None] + (at + 0.5 + step).reshape(count, keypoints) * extent / size
-        y[:, 2] = values.reshape(count, keypoints)
-        if self.should_output_softmax:
-            y[:, 3] = 1 / np.exp(maps - cells[1, 1][:, None]).sum(1).reshape(count, keypoints)
-        return y
+            extent, place = np.maximum(boxes[:, i + 2, None] - boxes[:, i, None], 1), at.astype(np.float32) + 0.5 + step
+            results.append(boxes[:, i, None] + place.reshape(count, keypoints) * extent / size)
+        shares = 1 / np.exp(maps - cells[1, 1][:, None]).sum(1) if self.should_output_softmax else np.zeros_like(values)
+        return np.stack([*results, values.reshape(count, keypoints), shares.reshape(count, keypoints)], 1)

@@ -13,7 +13,7 @@ import numpy as np
 from blobflow.operators.common.arrays import occurs, per_row
 from blobflow.operators.detection.base import check_shape
 from blobflow.operators.detection.boxes import check_rois, images_of
-from blobflow.operators.detection.geometry import Coordinates, direction, floor, packed, rounded, sizes_of, unpacked
+from blobflow.operators.detection.geometry import Coordinates, direction, packed, rounded, sizes_of, unpacked
 from blobflow.operators.detection.sampling import blended_rows, cell_table, taps_of
 from blobflow.operators.nn.channels import Ordered
 from blobflow.proto.errors import DataError, ShapeError
@@ -117,7 +117,7 @@ class _RegionPooling(Ordered):
         for i, count, limit in ((1, self.pooled_h, x.shape[1]), (0, self.pooled_w, x.shape[2])):
             edges, start = (sizes[i] / count)[:, None] * np.arange(count + 1, dtype=np.float32), starts[i][:, None]
             edges, shift = (edges, start) if moves_last else (edges + start, 0)
-            span = packed([floor(edges[:, :-1]) + shift, shift - floor(-edges[:, 1:])])
+            span = packed([np.floor(edges[:, :-1]) + shift, shift - np.floor(-edges[:, 1:])])
             spans.append(np.minimum(np.maximum(span, 0), limit).astype(np.int64))
         return spans
 
@@ -141,7 +141,7 @@ class RoIAlign(_RegionPooling):
         for i, count in ((1, self.pooled_h), (0, self.pooled_w)):
             step = sizes[i] / count
             fixed = self.xp.full(step.shape, self.sampling_ratio, np.float32)
-            grid += box[i], step, fixed if self.sampling_ratio > 0 else np.maximum(-floor(-step), 0)
+            grid += box[i], step, fixed if self.sampling_ratio > 0 else np.maximum(-np.floor(-step), 0)
         sums = summed_samples(*self.operands(x, rois, images), packed(grid), (self.pooled_h, self.pooled_w))
         samples = grid[2] * grid[5]
         is_empty = samples == 0

@@ -10,7 +10,7 @@ import numpy as np
 from blobflow.operators.base import ExtensionOperator
 from blobflow.operators.common.arrays import per_row, widened
 from blobflow.operators.detection.base import check_shape
-from blobflow.operators.detection.geometry import floor, packed, rounded, unpacked
+from blobflow.operators.detection.geometry import packed, rounded, unpacked
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.runtime.ir.dims import Dim, conflict, product
 from blobflow.runtime.ir.spec import Spec
@@ -31,7 +31,7 @@ def blended_rows(table: Array, rows: Array, weights: Array) -> Any:
 def _taps(at: Any, size: int, is_linear: bool) -> list[tuple[Any, Any, Any]]:
     """Along one axis: each cell that a position reads, whether that is inside the image, and its weight."""
     at = np.minimum(np.where(at > -2, at, -2), size + 1)  # NaN is outside too
-    low = floor(at)
+    low = np.floor(at)
     cell, share = low.astype(np.int32), at - low
     taps = [(cell, 1 - share), (cell + 1, share)] if is_linear else [(cell, 1 - share)]
     return [(cell.astype(np.int64), (cell >= 0) & (cell < size), weight) for cell, weight in taps]
@@ -97,7 +97,7 @@ class GridSample(ExtensionOperator):
         at = (coordinate + 1) * 0.5 * span - margin
         if self.padding == "reflection" and span > 0:
             distance = abs(at + margin)
-            rest = distance - floor(distance / (2 * span)) * (2 * span)
+            rest = distance - np.floor(distance / (2 * span)) * (2 * span)
             at = np.minimum(rest, 2 * span - rest) - margin
         if self.padding != "zeros":
             at = np.minimum(np.maximum(at, 0), size - 1)

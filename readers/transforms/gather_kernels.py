@@ -4,10 +4,11 @@ import functools
 
 import numpy as np
 
-from blobflow.readers.transforms.host_kernels import HostKernel, copy_bytes
+from blobflow.readers.transforms.host_kernels import HostKernel
 from blobflow.readers.transforms.launch import address_of
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.jit.emitter import Value, load, loop
+from blobflow.runtime.native.loop_nests import move_bytes
 
 _COLUMNS = 5
 
@@ -31,6 +32,6 @@ def _kernel() -> HostKernel:
         for row in loop(table, table + count * (8 * _COLUMNS), 8 * _COLUMNS):
             target, source, pitch, size, lines = (load(row, offset=8 * column) for column in range(_COLUMNS))
             for line in loop(0, lines):
-                copy_bytes(target + line * size, source + line * pitch, size)
+                move_bytes(target + line * size, source + line * pitch, size)
 
     return HostKernel(gather_lines)

@@ -32,11 +32,6 @@ def _call_c(name: str, *arguments: Value) -> Value:
     return Value(call_named(name, arguments[0].ir.type, *(argument.ir for argument in arguments)), INT64)
 
 
-def copy_bytes(target: Value, source: Value, size: Value) -> None:
-    """Emits a call of memcpy."""
-    _call_c("memcpy", target, source, size)
-
-
 @contextlib.contextmanager
 def allocated(*sizes: Value) -> Iterator[list[Value]]:
     """Emits code that holds aligned heap blocks of these sizes. If they cannot be had, the kernel fails."""

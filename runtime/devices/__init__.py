@@ -9,8 +9,7 @@ import numpy as np
 
 from blobflow.proto.errors import DeviceError
 from blobflow.proto.tensors import STRING
-from blobflow.runtime.devices.base import Device
-from blobflow.runtime.devices.cpu import Cpu
+from blobflow.runtime.devices.base import Cpu, Device
 from blobflow.runtime.devices.gpu import Gpu
 from blobflow.runtime.ir.values import Array, Checked, Handle, Ragged, Value
 from blobflow.runtime.system.launchers import local_rank

@@ -1,8 +1,11 @@
-"""The interface of a device."""
+"""The interface of a device, and the host."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from typing import Any
+
+import numpy as np
 
 from blobflow.runtime.ir.values import Array
 
@@ -30,3 +33,16 @@ class Device(ABC):
 
     def __repr__(self) -> str:
         return self.name
+
+
+class Cpu(Device):
+    name = "cpu"
+    xp = np
+
+    def computing(self) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def upload(self, array: Array) -> Array:
+        return array
+
+    download = hand_out = upload

@@ -4,18 +4,16 @@ So an operator is written once. What a Tensor cannot do, such as deciding an `if
 then runs in NumPy.
 """
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from blobflow.runtime.devices.base import Device
+from blobflow.runtime.devices.base import Cpu
 from blobflow.runtime.ir.formula import (
     ALL_PRIMITIVES,
     INEXACT,
@@ -81,10 +79,10 @@ def _implementation(function: Callable[..., Any]) -> Callable[..., Any]:
     return _implementations[function]
 
 
-class Trace(Tracer, Device):
+class Trace(Tracer, Cpu):
     """Collects nodes. It is also the device of the operators that it traces, so `op.xp.zeros` gives a Tensor."""
 
-    name, is_symbolic = "cpu", True
+    is_symbolic = True
     primitives: Collection[str] = ALL_PRIMITIVES
 
     def __init__(self, bfloat16: bool = False) -> None:
@@ -172,12 +170,6 @@ class Trace(Tracer, Device):
         if tensors[-1].shape == shape and all(step == 1 for _, _, step in indices[-1]):
             return tensors[-1].copy()  # type: ignore[no-any-return]
         return self.node(ASSEMBLE, tensors, (indices, disjoint), shape, tensors[0].dtype)
-
-    def computing(self) -> AbstractContextManager[Any]:
-        return contextlib.nullcontext()
-
-    def upload(self, array: Array) -> Array:
-        return array
 
     def download(self, array: Array) -> Array:
         raise Untraceable

@@ -14,9 +14,9 @@ from support.nets import net, op
 TRACED = """
 Accuracy AffineChannel Alias AnchorGrid AveragedLoss BatchMatMul BatchPermutation BooleanMask BoxOverlaps
 ChannelShuffle ClipBoxes Copy CopyCPUToGPU CopyFromCPUInput CopyGPUToCPU CrossEntropy DecodeBoxes DeformableConv
-DotProduct ElementwiseLinear EncodeBoxes EnsureCPUOutput ExpandDims Flatten FlattenToVec GRUUnit LSTMUnit
-LabelCrossEntropy MakeTwoClass MatMul NCHW2NHWC NHWC2NCHW OneHot PadImage ResizeLike ReversePackedSegs SequenceMask
-SigmoidCrossEntropyWithLogits SoftmaxWithLoss SquaredL2Distance Squeeze StopGradient Transpose
+DotProduct ElementwiseLinear EncodeBoxes EnsureCPUOutput ExpandDims Flatten FlattenToVec GRUUnit HeatmapMaxKeypoint
+LSTMUnit LabelCrossEntropy MakeTwoClass MatMul NCHW2NHWC NHWC2NCHW OneHot PadImage ResizeLike ReversePackedSegs
+SequenceMask SigmoidCrossEntropyWithLogits SoftmaxWithLoss SquaredL2Distance Squeeze StopGradient Transpose
 VariableLengthSequencePadding YoloBoxes ZerosLike
 """
 

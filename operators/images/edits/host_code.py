@@ -10,13 +10,14 @@ import numpy as np
 from blobflow.operators.images.edits import colors, jobs, loops
 from blobflow.operators.images.edits.code import FLOAT64, INT32, INT64, Code, JobRow, Pixel, Raster, Term
 from blobflow.operators.images.edits.jobs import Edit, PixelFormat
-from blobflow.readers.transforms.host_kernels import HostKernel, copy_bytes
+from blobflow.readers.transforms.host_kernels import HostKernel
 from blobflow.readers.transforms.launch import address_of
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.jit import emitter
 from blobflow.runtime.jit.emitter import Value, Variable
 from blobflow.runtime.jit.llvm import LANES
+from blobflow.runtime.native.loop_nests import move_bytes
 
 _UINT8 = np.dtype(np.uint8)
 
@@ -126,7 +127,7 @@ class HostCode(Code):
             else:
                 emitter.store(target, _interleaved([value.astype(dtype) for value in values]))
             with emitter.when(~is_whole):
-                copy_bytes(address, self._spare, self._count.astype(INT64) * (depth * dtype.itemsize))
+                move_bytes(address, self._spare, self._count.astype(INT64) * (depth * dtype.itemsize))
 
     def tally(self, address: Term, bins: list[Term]) -> None:
         for i, vector in enumerate(bins):

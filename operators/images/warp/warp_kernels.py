@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from blobflow.operators.images.warp import warp_table
 from blobflow.operators.images.warp.taps import FRACTION_BITS, Taps
-from blobflow.readers.transforms.host_kernels import HostKernel, allocated, copy_bytes
+from blobflow.readers.transforms.host_kernels import HostKernel, allocated
 from blobflow.readers.transforms.launch import address_of
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array
@@ -34,6 +34,7 @@ from blobflow.runtime.jit.emitter import (
     when,
 )
 from blobflow.runtime.jit.llvm import LANES
+from blobflow.runtime.native.loop_nests import move_bytes
 
 _VECTOR = 4 * LANES  # in bytes
 _GROUP = 3  # the vectors that share one walk over the taps
@@ -108,7 +109,7 @@ class _Warp:
         source = image + select(filters, first, y) * pitch
         for is_copy in branches(~filters | (count == 1)):
             if is_copy:
-                copy_bytes(target, source, elements * self.source.itemsize)
+                move_bytes(target, source, elements * self.source.itemsize)
             else:
                 self._filter_columns(target, elements, source, pitch, count, weights)
 

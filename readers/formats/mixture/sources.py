@@ -240,8 +240,9 @@ def _merged(field: Field, count: int, pieces: Sequence[tuple[Ids, Checked]], all
         if field.dtype == STRING:
             column.data[np.arange(len(values)) + (starts - offsets_of(sizes)[:-1]).repeat(sizes)] = values
         else:
-            from blobflow.readers.formats.mixture.scatter_kernels import scatter
+            from blobflow.readers.transforms.gather_kernels import gather  # it loads LLVM
 
-            values, unit = np.ascontiguousarray(values, field.dtype), field.dtype.itemsize
-            scatter(values.view(np.uint8), starts * unit, sizes * unit, column.data.view(np.uint8))
+            values = np.ascontiguousarray(values, field.dtype)
+            runs = np.stack([starts, offsets_of(sizes)[:-1], sizes], 1) * field.dtype.itemsize
+            gather(runs + [column.data.ctypes.data, values.ctypes.data, 0])
     return column

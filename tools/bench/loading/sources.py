@@ -116,10 +116,14 @@ def write_samples(path: Path, extension: str, files: Iterable[bytes], digits: st
     """Writes a tar in which sample i is a file and the label i. `digits` is the format of i in their names."""
     with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
         for i, file in enumerate(files):
-            for suffix, data in (("cls", b"%d" % i), (extension, file)):
-                member = tarfile.TarInfo(f"{i:{digits}}.{suffix}")
-                member.size = len(data)
-                archive.addfile(member, io.BytesIO(data))
+            add_sample(archive, f"{i:{digits}}", {"cls": b"%d" % i, extension: file})
+
+
+def add_sample(archive: tarfile.TarFile, key: str, files: dict[str, bytes]) -> None:
+    for suffix, data in files.items():
+        member = tarfile.TarInfo(f"{key}.{suffix}")
+        member.size = len(data)
+        archive.addfile(member, io.BytesIO(data))
 
 
 def as_npy(array: Array) -> bytes:

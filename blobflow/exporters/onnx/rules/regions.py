@@ -11,7 +11,7 @@ from blobflow.exporters.onnx.tracing.functions import concatenate, pad, stack
 from blobflow.exporters.onnx.tracing.sizes import is_static
 from blobflow.exporters.onnx.tracing.tensor import Operand, arange, node, symbol
 from blobflow.operators.common.arrays import per_row
-from blobflow.operators.detection import keypoints, regions, sampling
+from blobflow.operators.detection import regions, sampling
 from blobflow.operators.detection.boxes import BBoxTransform, images_of
 from blobflow.operators.detection.geometry import rounded, sizes_of, unpacked
 from blobflow.runtime.ir.formula import Untraceable
@@ -100,19 +100,3 @@ def _affine_grid(op: Any, theta: Operand, shape: Operand) -> Any:
     if is_static(*sizes[2:]):
         return op.run(theta, symbol([1, 1, *sizes[2:]]))
     return node("AffineGrid", theta, [theta.shape[0], *sizes[1:]], align_corners=int(op.align_corners))
-
-
-@rule(keypoints.HeatmapMaxKeypoint)
-def _keypoints(op: Any, heatmaps: Operand, boxes: Operand) -> Any:
-    count, points, size, _ = heatmaps.shape
-    maps = heatmaps.reshape(count * points, size * size)
-    row, column = maps.argmax(1) // size, maps.argmax(1) % size
-    rows, columns = (size - 1 - abs(size - 1 - abs(at + np.arange(-1, 2)[:, None])) for at in (row, column))
-    cells = maps.ravel().take(arange(count * points) * (size * size) + rows[:, None] * size + columns, 0)
-    *steps, values = keypoints._peak_near(cells)
-    results = []
-    for i, (at, step) in enumerate(zip((column, row), steps, strict=True)):
-        extent = np.maximum(boxes[:, i + 2, None] - boxes[:, i, None], 1)
-        results.append(boxes[:, i, None] + (at.astype(np.float32) + 0.5 + step).reshape(count, points) * extent / size)
-    shares = 1 / np.exp(maps - cells[1, 1][:, None]).sum(1) if op.should_output_softmax else np.zeros_like(values)
-    return stack([*results, values.reshape(count, points), shares.reshape(count, points)], 1)

@@ -1,10 +1,8 @@
 """NumPy's ufuncs and functions as ONNX nodes, and the device on which operators are traced."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +10,7 @@ import numpy as np
 
 from blobflow.exporters.onnx.tracing.sizes import Size, is_static, same
 from blobflow.exporters.onnx.tracing.tensor import FUNCTIONS, Operand, arange, full, node, symbol, widest, zeros
-from blobflow.runtime.devices.base import Device
+from blobflow.runtime.devices.base import Cpu
 
 _UNARY = """negative:Neg absolute:Abs sqrt:Sqrt exp:Exp log:Log tanh:Tanh sin:Sin cos:Cos tan:Tan sinh:Sinh cosh:Cosh
 arcsin:Asin arccos:Acos arctan:Atan arcsinh:Asinh arccosh:Acosh arctanh:Atanh floor:Floor ceil:Ceil rint:Round
@@ -168,22 +166,9 @@ FUNCTIONS |= {
 }
 
 
-class Recorder(Device):
+class Recorder(Cpu):
     """The device of an operator that is being exported. Its `xp` is NumPy, except that new arrays are Symbols."""
-
-    name = "cpu"
 
     def __init__(self) -> None:
         creating = {"arange": arange, "full": full, "zeros": zeros, "empty": zeros}
         self.xp = SimpleNamespace(**vars(np) | creating | {"ones": lambda shape, dtype=float: full(shape, 1, dtype)})
-
-    def computing(self) -> AbstractContextManager[Any]:
-        return contextlib.nullcontext()
-
-    def upload(self, array: Any) -> Any:
-        return array
-
-    def download(self, array: Any) -> Any:
-        return array
-
-    hand_out = download

@@ -4,7 +4,6 @@ import functools
 import operator
 
 from blobflow.operators.images.codecs.jpeg.huffman import INT16, UINT8
-from blobflow.readers.transforms.host_kernels import copy_bytes
 from blobflow.runtime.jit.emitter import (
     INT32,
     Value,
@@ -99,4 +98,4 @@ def write_pixels(target: Value, room: Value, luma: Value, cb: Value, cr: Value, 
         select(room < LANES, spare, target), packed.view(UINT8).shuffled([i // 3 * 4 + i % 3 for i in range(3 * LANES)])
     )
     with when(room < LANES):
-        copy_bytes(target, spare, 3 * room)
+        move_bytes(target, spare, 3 * room)

@@ -13,8 +13,8 @@ import numpy as np
 import blobflow as bf
 from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench.datasets import BATCH, RECORDS, Images
-from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, best_of, isolated, rate, require
-from blobflow.tools.bench.loading.queues.threads import OPEN, STEP
+from blobflow.tools.bench.harness import Figure, Settings, against, best_of, isolated, rate, require
+from blobflow.tools.bench.loading.queues.threads import OPEN, STEP, entries_of, take_in_order
 
 CAPACITIES = (2048, 8192, 16384)  # in records
 SHAPE = (1, 28, 28)
@@ -35,30 +35,9 @@ def s13(settings: Settings) -> Iterator[Figure]:
         yield from (peer, ours, against(ours, [peer], times))
 
 
-def _entries(count: int, per_entry: int) -> Iterator[Any]:
-    """The same records, again and again."""
-    records = list(Images(Path(), count, SHAPE).records())
-    return itertools.cycle(
-        records if per_entry == 1 else [records[i : i + per_entry] for i in range(0, count, per_entry)]
-    )
-
-
-def _timed(batches: Iterator[tuple[Array, Array]], count: int, seconds: float, produce: Any, *arguments: Any) -> float:
+def _timed(batches: Iterator[dict[str, Array]], count: int, seconds: float, produce: Any, *arguments: Any) -> float:
     """Returns the records/s of `batches` while `produce` runs in another process."""
-    images = Images(Path(), count, SHAPE)
-
-    def one_pass() -> int:
-        labels = []
-        for _ in range(count // BATCH):
-            pixels, label = next(batches)
-            labels.append(label)
-        if (
-            not np.array_equal(np.concatenate(labels), np.arange(count))
-            or (pixels[-1] != images.pixels(count - 1)).any()
-        ):
-            raise WrongResult("the queue's records did not arrive once each, in order")
-        return count
-
+    one_pass = partial(take_in_order, batches, Images(Path(), count, SHAPE))
     producer = multiprocessing.get_context("spawn").Process(target=produce, args=arguments)
     producer.start()
     try:
@@ -73,7 +52,7 @@ def _blobflow(count: int, per_entry: int, seconds: float, capacity: int) -> floa
     with tempfile.TemporaryDirectory() as folder, bf.Workspace() as workspace:
         workspace.run(bf.load_net(OPEN.format(capacity=capacity, batch=BATCH).encode()))
         address = workspace.listen(f"unix:{folder}/feed").address
-        batches = ((batch["pixels"], batch["label"]) for batch in bf.stream(bf.load_net(STEP), workspace=workspace))
+        batches = iter(bf.stream(bf.load_net(STEP), workspace=workspace))
         return _timed(batches, count, seconds, _put_remotely, address, count, per_entry)
 
 
@@ -83,18 +62,19 @@ def _put_remotely(address: str, count: int, per_entry: int) -> None:
 
 
 def _put(queue: Any, count: int, per_entry: int) -> None:
-    for entry in _entries(count, per_entry):
+    for entry in itertools.cycle(entries_of(Images(Path(), count, SHAPE), per_entry)):
         queue.put(entry)
 
 
 def _multiprocessing(count: int, per_entry: int, seconds: float, capacity: int) -> float:
     queue = multiprocessing.get_context("spawn").Queue(capacity)
 
-    def batches() -> Iterator[tuple[Array, Array]]:
+    def batches() -> Iterator[dict[str, Array]]:
         while True:
             records = queue.get() if per_entry == BATCH else [queue.get() for _ in range(BATCH)]
             tensors = [bf.TensorProtos.FromString(record).protos for record in records]
             pixels = np.frombuffer(b"".join([pair[0].byte_data for pair in tensors]), np.uint8)
-            yield pixels.reshape(BATCH, *SHAPE), np.array([pair[1].int32_data[0] for pair in tensors], np.int32)
+            labels = np.array([pair[1].int32_data[0] for pair in tensors], np.int32)
+            yield {"pixels": pixels.reshape(BATCH, *SHAPE), "label": labels}
 
     return _timed(batches(), count, seconds, _put, queue, count, per_entry)

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,11 +36,25 @@ def s4(settings: Settings) -> Iterator[Figure]:
     yield Figure("S4", f"Workspace.run and fetch, which copies; {BATCH} to an entry", fetching, RECORDS)
 
 
+def entries_of(images: Images, per_entry: int) -> list[Any]:
+    records = list(images.records())
+    return records if per_entry == 1 else [records[i : i + per_entry] for i in range(0, len(records), per_entry)]
+
+
+def take_in_order(batches: Iterator[Mapping[str, Any]], images: Images) -> int:
+    """Takes the batches of one pass over the images, and checks them. Returns the number of records."""
+    labels = []
+    for batch in itertools.islice(batches, images.count // BATCH):
+        labels.append(batch["label"])
+    is_ordered = np.array_equal(np.concatenate(labels), np.arange(images.count))
+    if not is_ordered or (batch["pixels"][-1] != images.pixels(images.count - 1)).any():
+        raise WrongResult("the queue's records did not arrive once each, in order")
+    return images.count
+
+
 def _queue(count: int, per_entry: int, capacity: int, streams: bool, seconds: float) -> float:
     images = Images(Path(), count, (1, 28, 28))
-    records = list(images.records())
-    entries = records if per_entry == 1 else [records[i : i + per_entry] for i in range(0, count, per_entry)]
-    step = bf.load_net(STEP)
+    entries, step = entries_of(images, per_entry), bf.load_net(STEP)
     with bf.Workspace() as workspace:
         workspace.run(bf.load_net(OPEN.format(capacity=capacity // per_entry, batch=BATCH).encode()))
         queue = workspace.queue("queue")
@@ -59,15 +73,8 @@ def _queue(count: int, per_entry: int, capacity: int, streams: bool, seconds: fl
         def one_pass() -> int:
             producer = threading.Thread(target=produce)
             producer.start()
-            labels = []
-            for batch in itertools.islice(batches, count // BATCH):
-                labels.append(batch["label"])
+            take_in_order(batches, images)
             producer.join()
-            if (
-                not np.array_equal(np.concatenate(labels), np.arange(count))
-                or (batch["pixels"][-1] != images.pixels(count - 1)).any()
-            ):
-                raise WrongResult("the queue's records did not arrive once each, in order")
             return count
 
         one_pass()

@@ -33,6 +33,7 @@ from blobflow.tools.bench.harness import (
     require,
 )
 from blobflow.tools.bench.loading.remote.local_s3 import BUCKET, bucket_at, environment, local_s3
+from blobflow.tools.bench.loading.sources import add_sample
 
 RATE = "MB/s"
 _LATENCY_SECONDS, _BATCH, _ROUNDS = 0.03, 64, 2
@@ -82,10 +83,7 @@ def _write_tars(shards: Shards) -> None:
     for number, key in enumerate(shards.keys):
         with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as archive:
             for label in range(number * _PER_SHARD, (number + 1) * _PER_SHARD):
-                for suffix, contents in (("bin", _payload(label)), ("cls", b"%d" % label)):
-                    member = tarfile.TarInfo(f"{label:08}.{suffix}")
-                    member.size = len(contents)
-                    archive.addfile(member, io.BytesIO(contents))
+                add_sample(archive, f"{label:08}", {"bin": _payload(label), "cls": b"%d" % label})
         bucket.put(key, data.getvalue(), use_multipart=False)
 
 

@@ -1,6 +1,5 @@
 """The records that every contender of a recipe reads, and the check of what it makes of them."""
 
-import io
 import tarfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from PIL import Image
 from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench.datasets import on_host
 from blobflow.tools.bench.harness import WrongResult
+from blobflow.tools.bench.loading.sources import add_sample
 from blobflow.tools.bench.photos import MEAN, STD, TINTS, Photos, scene
 
 CIFAR_SIDE, MASK_CLASSES = 32, 21
@@ -85,11 +85,8 @@ class Records:
             return self.photos.path
         with tarfile.open(archive := self._mask_folder.with_suffix(".tar"), "w") as tar:
             for i, paths in enumerate(zip(self.paths, self.mask_paths, strict=True)):
-                members = [Path(path).read_bytes() for path in paths] + [b"%d" % (i % len(TINTS))]
-                for suffix, data in zip(("jpg", "png", "cls"), members, strict=True):
-                    member = tarfile.TarInfo(f"{i:06}.{suffix}")
-                    member.size = len(data)
-                    tar.addfile(member, io.BytesIO(data))
+                image, mask = (Path(path).read_bytes() for path in paths)
+                add_sample(tar, f"{i:06}", {"jpg": image, "png": mask, "cls": b"%d" % (i % len(TINTS))})
         return archive
 
 
