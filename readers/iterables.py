@@ -21,7 +21,6 @@ from blobflow.readers.formats.objects.python_samples import PythonSampleFormat
 from blobflow.readers.formats.parsing.base import Fields
 from blobflow.readers.loader.collate import Collator
 from blobflow.readers.loader.lengths import bucket_field
-from blobflow.readers.loader.memory import free_bytes
 from blobflow.readers.loader.prefetch import Prefetcher
 from blobflow.readers.reader import Options
 from blobflow.readers.sampling.buckets import Lengths
@@ -33,6 +32,7 @@ from blobflow.readers.stores.store import Ids
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, offsets_of
 from blobflow.runtime.memory.coercion import as_array
+from blobflow.runtime.system.cgroups import free_bytes
 from blobflow.runtime.system.launchers import local_processes
 from blobflow.runtime.threads.waiting import Cancelled
 from blobflow.runtime.transforms.sample_context import BadRecord

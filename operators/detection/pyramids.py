@@ -95,10 +95,13 @@ class DistributeRegions(DetectionOperator):
         check_shape("rois", rois, None, 4)
         return Spec((rois.shape[0], 1)), Spec((self.levels, counts.shape[0])), *[Spec((None, 4))] * self.levels
 
-    def run(self, rois: Array, counts: Array) -> tuple[Array, ...]:
+    def levels_of(self, rois: Array) -> Array:
         box, highest = unpacked(rois), self.min_level + self.levels - 1
         areas = np.where((box[2] < box[0]) | (box[3] < box[1]), 0, np.multiply(*sizes_of(box, self.plus_one)))
-        levels = _levels_of(areas, self.canonical_scale, self.canonical_level, self.min_level, highest)
+        return _levels_of(areas, self.canonical_scale, self.canonical_level, self.min_level, highest)
+
+    def run(self, rois: Array, counts: Array) -> tuple[Array, ...]:
+        levels = self.levels_of(rois)
         parts, places = _dealt_out(rois, levels, self.levels)
         found = np.bincount(levels * len(counts) + _images(counts, len(rois)), minlength=self.levels * len(counts))
         return places[:, None], found.reshape(self.levels, len(counts)).astype(np.int32), *parts
@@ -149,13 +152,17 @@ class _Distributing(DetectronOperator):
     def distributed_specs(self, rois: Spec) -> tuple[Spec, ...]:
         return *[Spec((None, 5))] * self.levels, Spec(rois.shape[:1])
 
-    def distributed(self, rois: Array) -> tuple[Array, ...]:
-        areas = np.multiply(*sizes_of(unpacked(rois[:, 1:]), self.legacy_plus_one))
-        if not (areas >= 0).all():
-            raise DataError(f"RoI {(areas >= 0).argmin()} has a negative area")
+    def areas_of(self, rois: Array) -> Any:
+        return np.multiply(*sizes_of(unpacked(rois[:, 1:]), self.legacy_plus_one))
+
+    def levels_of(self, rois: Array) -> Array:
         canonical = self.roi_canonical_scale, self.roi_canonical_level
-        levels = _levels_of(areas, *canonical, self.roi_min_level, self.roi_max_level)
-        parts, places = _dealt_out(rois, levels, self.levels)
+        return _levels_of(self.areas_of(rois), *canonical, self.roi_min_level, self.roi_max_level)
+
+    def distributed(self, rois: Array) -> tuple[Array, ...]:
+        if not (is_valid := self.areas_of(rois) >= 0).all():
+            raise DataError(f"RoI {is_valid.argmin()} has a negative area")
+        parts, places = _dealt_out(rois, self.levels_of(rois), self.levels)
         return *parts, places
 
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from blobflow.proto.tensors import STRING
-from blobflow.readers.loader.memory import free_bytes
 from blobflow.readers.stores.store import Ids
 from blobflow.readers.transforms.addressed import Addressed, LazySamples
 from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.ir.values import Array, Checked, TensorList
+from blobflow.runtime.system.cgroups import free_bytes
 from blobflow.runtime.system.launchers import local_processes
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.threads.waiting import Condition, wait_until

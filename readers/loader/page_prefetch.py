@@ -13,9 +13,9 @@ import numpy as np
 
 from blobflow.readers.io.mapping import advise_random_access
 from blobflow.readers.loader.cache import RecordCache
-from blobflow.readers.loader.memory import free_bytes
 from blobflow.readers.sampling.order import Order
 from blobflow.readers.stores.store import Ids, Ranges, Store
+from blobflow.runtime.system.cgroups import free_bytes
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 from blobflow.runtime.threads.waiting import POLL_SECONDS, Condition
 

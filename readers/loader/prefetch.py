@@ -13,11 +13,11 @@ from blobflow.proto.errors import Closed
 from blobflow.readers.batch import Batch, Transfer
 from blobflow.readers.loader.collate import MOST_BATCHES_PER_TRANSFER, Collator, LoadOptions, collator_for
 from blobflow.readers.loader.loading import Loader
-from blobflow.readers.loader.memory import free_bytes
 from blobflow.readers.sampling.order import Order
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime import profile
 from blobflow.runtime.devices import Device, Gpu
+from blobflow.runtime.system.cgroups import free_bytes
 from blobflow.runtime.system.launchers import local_processes
 from blobflow.runtime.threads.forks import tell_of_forks
 from blobflow.runtime.threads.pool import PoolTask, ThreadPool

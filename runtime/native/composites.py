@@ -28,7 +28,7 @@ def _zeros_like(x: Tensor) -> Any:
 
 
 @implements(np.moveaxis)
-def _moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
+def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
     order = list(range(x.ndim))
     order.insert(destination % x.ndim, order.pop(source))
     return x.transpose(order)

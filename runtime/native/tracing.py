@@ -43,7 +43,6 @@ from blobflow.runtime.op.registry import cpu_kernel_loaders
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ON_BOOLS = {np.bitwise_and: np.logical_and, np.bitwise_or: np.logical_or, np.invert: np.logical_not}
-_ON_BOOLS |= {np.add: np.logical_or, np.multiply: np.logical_and}
 
 _FOLDED = ("add", "subtract", "multiply", "divide", "cast")  # on numbers, while tracing
 
@@ -355,13 +354,18 @@ class Tensor(Term):
     def take(self, indices: Any, axis: int) -> "Tensor":
         return cast(Tensor, _implementation(np.take)(self, indices, axis))
 
+    def _by_axis(self, key: Any) -> list[Any]:
+        """Returns an index with its ellipsis spelled out."""
+        items = list(key) if isinstance(key, tuple) else [key]
+        rest = next((at for at, item in enumerate(items) if item is ...), len(items))
+        items[rest : rest + 1] = [slice(None)] * (self.ndim - sum(x is not None and x is not ... for x in items))
+        return items
+
     def _parsed(self, key: Any) -> tuple[Index, Sizes]:
         """Returns the cells that a basic index picks, and the shape in which it gives them."""
-        items = list(key) if isinstance(key, tuple) else [key]
-        if not all(item is None or item is ... or isinstance(item, int | np.integer | slice) for item in items):
+        items = self._by_axis(key)
+        if not all(item is None or isinstance(item, int | np.integer | slice) for item in items):
             raise Untraceable
-        rest = next((i for i, item in enumerate(items) if item is ...), len(items))
-        items[rest : rest + 1] = [slice(None)] * (self.ndim - sum(i is not None and i is not ... for i in items))
         index, shape, sizes = [], [], iter(self.shape)
         for item in items:
             if item is None:
@@ -419,11 +423,13 @@ class Tensor(Term):
         self.tracer.checks.append(self.tracer.add(CHECK, self.dtype, self.step).node)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> "Tensor":
-        if "out" in options:
-            (target,) = options.pop("out")
-            if not isinstance(target, Tensor):
-                raise Untraceable
-            return target._assign(self.__array_ufunc__(ufunc, method, *inputs, **options))
+        (target,) = options.pop("out", (None,))
+        if not isinstance(target, Tensor | None):
+            raise Untraceable("it writes to a NumPy array")
+        result = self._applied(ufunc, method, inputs, options)
+        return result if target is None else target._assign(result)
+
+    def _applied(self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Any) -> "Tensor":
         is_narrow = self.itemsize < 4  # a size might not fit, so it is specialised, and NumPy's rules for an int apply
         inputs = tuple(
             x if not is_symbolic(x) else int(x) if is_narrow else self.tracer.tensor(x, self.dtype) for x in inputs

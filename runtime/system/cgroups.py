@@ -79,3 +79,11 @@ def _lines(file: str) -> list[str]:
         return [os.fsdecode(line) for line in (_ROOT / file).read_bytes().splitlines()]
     except OSError:  # not Linux
         return []
+
+
+def free_bytes() -> int:
+    """The available bytes, counting the page cache as free, and capped by what is left of a cgroup's limit."""
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    with contextlib.suppress(OSError, IndexError):
+        free = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10
+    return int(min(free, memory_left()))

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from blobflow.readers.loader.memory import free_bytes
 from blobflow.runtime.system import cgroups
+from blobflow.runtime.system.cgroups import free_bytes
 from blobflow.runtime.transforms.sample_context import default_threads
 from support.data_sets import saved
 

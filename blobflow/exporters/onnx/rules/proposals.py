@@ -108,9 +108,7 @@ def _collect(op: Any, rois: Operand, scores: Operand, counts: Operand) -> Any:
 
 @rule(pyramids.DistributeRegions)
 def _distribute(op: Any, rois: Operand, counts: Operand) -> Any:
-    box, batch, highest = [rois[:, i] for i in range(4)], counts.shape[0], op.min_level + op.levels - 1
-    areas = np.where((box[2] < box[0]) | (box[3] < box[1]), 0, np.multiply(*sizes_of(box, op.plus_one)))
-    levels = pyramids._levels_of(areas, op.canonical_scale, op.canonical_level, op.min_level, highest)
+    levels, batch = op.levels_of(rois.reshape(rois.shape[0], 4)), counts.shape[0]
     parts, places = _dealt_out(rois, levels, op.levels)
     found = occurrences(levels * batch + _images(counts, rois.shape[0]), batch * op.levels)
     return places[:, None], found.reshape(op.levels, batch), *parts
@@ -125,11 +123,7 @@ def _collect_levels(op: Any, *inputs: Operand) -> Any:
 @rule(pyramids.DistributeFpnProposals)
 def _distribute_levels(op: Any, rois: Operand) -> Any:
     rois = with_images(rois)
-    areas = np.multiply(*sizes_of([rois[:, i] for i in range(1, 5)], op.legacy_plus_one))
-    canonical = op.roi_canonical_scale, op.roi_canonical_level
-    parts, places = _dealt_out(
-        rois, pyramids._levels_of(areas, *canonical, op.roi_min_level, op.roi_max_level), op.levels
-    )
+    parts, places = _dealt_out(rois, op.levels_of(rois), op.levels)
     return *parts, places
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from blobflow.exporters.onnx.tracing.sizes import Size, is_static, same
 from blobflow.exporters.onnx.tracing.tensor import FUNCTIONS, Operand, arange, full, node, symbol, widest, zeros
 from blobflow.runtime.devices.base import Cpu
+from blobflow.runtime.native.composites import moveaxis
 
 _UNARY = """negative:Neg absolute:Abs sqrt:Sqrt exp:Exp log:Log tanh:Tanh sin:Sin cos:Cos tan:Tan sinh:Sinh cosh:Cosh
 arcsin:Asin arccos:Acos arctan:Atan arcsinh:Asinh arccosh:Acosh arctanh:Atanh floor:Floor ceil:Ceil rint:Round
@@ -92,12 +93,6 @@ def _split(x: Operand, count: int, axis: int = 0) -> Operand:
     return node("Split", x, outputs=count, axis=axis, num_outputs=count)
 
 
-def _moveaxis(x: Operand, source: int, destination: int) -> Operand:
-    order = list(range(x.ndim))
-    order.insert(destination % x.ndim, order.pop(source))
-    return x.transpose(order)
-
-
 def pad(x: Operand, widths: Sequence[Sequence[Any]], mode: str = "constant", constant_values: Any = 0) -> Operand:
     """A negative width crops, and does so after the other side has been padded."""
     pads = [pair[side] for side in (0, 1) for pair in widths]
@@ -154,7 +149,7 @@ FUNCTIONS |= {
     np.concatenate: concatenate,
     np.stack: stack,
     np.split: _split,
-    np.moveaxis: _moveaxis,
+    np.moveaxis: moveaxis,
     np.pad: pad,
     np.flatnonzero: flatnonzero,
     np.cumsum: cumsum,

@@ -170,13 +170,6 @@ class Symbol(Tensor):  # type: ignore[misc]
     def clip(self, low: Any, high: Any) -> Operand:
         return np.minimum(np.maximum(self, low), high)
 
-    def _by_axis(self, key: Any) -> list[Any]:
-        """Returns an index with its ellipsis spelled out."""
-        items = list(key) if isinstance(key, tuple) else [key]
-        rest = next((at for at, item in enumerate(items) if item is ...), len(items))
-        items[rest : rest + 1] = [slice(None)] * (self.ndim - sum(x is not None and x is not ... for x in items))
-        return items
-
     def __getitem__(self, key: Any) -> Operand:
         """Takes a basic index, or one array among slices."""
         items = self._by_axis(key)
@@ -234,12 +227,7 @@ class Symbol(Tensor):  # type: ignore[misc]
     def argmax(self, axis: int, keepdims: bool = False) -> Operand:
         return node("ArgMax", widest(self), axis=axis % self.ndim, keepdims=int(keepdims))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Operand:
-        if "out" in options:
-            (target,) = options.pop("out")
-            if not isinstance(target, Symbol):
-                raise Untraceable("it writes to a NumPy array")
-            return target._assign(self.__array_ufunc__(ufunc, method, *inputs, **options))
+    def _applied(self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Any) -> Operand:
         if method != "__call__" or options or ufunc not in FUNCTIONS:
             raise Untraceable(f"it calls numpy.{ufunc.__name__}")
         *taken, result = ufunc.resolve_dtypes((*map(_promoted_as, inputs), None))

@@ -17,6 +17,7 @@ from blobflow.runtime.jit.emitter import (
     when,
 )
 from blobflow.runtime.jit.llvm import LANES
+from blobflow.runtime.native.loop_nests import move_bytes
 
 # A block's positions in the order of its coefficients: by diagonals, whose direction alternates.
 _ZIGZAG = sorted(range(64), key=lambda i: (i // 8 + i % 8, i // 8 if (i // 8 + i % 8) % 2 else i % 8))

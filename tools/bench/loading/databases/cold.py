@@ -17,7 +17,7 @@ import numpy as np
 import blobflow as bf
 from blobflow.readers.io.mapping import mapped
 from blobflow.readers.io.sigbus import libc
-from blobflow.readers.loader.memory import free_bytes
+from blobflow.runtime.system.cgroups import free_bytes
 from blobflow.tools.bench.datasets import BATCH, Images
 from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, against, best_of, isolated, trials_of
 from blobflow.tools.bench.loading.databases.streaming import NET, SMALL, lmdb_loader
