@@ -1,7 +1,7 @@
 """Feature pyramids (FPN, arXiv:1612.03144): merging the levels' proposals, and dealing them out to levels by size."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 

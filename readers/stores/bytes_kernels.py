@@ -9,7 +9,7 @@ import numpy as np
 from blobflow.proto.tensors import STRING
 from blobflow.readers.stores.store import Ranges
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.jit.decorators import jit, jit_with_gil
+from blobflow.runtime.jit.decorators import jit
 from blobflow.runtime.jit.memory_kernels import array_at
 
 SPAN = np.dtype([("address", np.int64), ("size", np.int64)])  # a string that is not yet an object
@@ -27,7 +27,7 @@ _drop = numba.types.ExternalFunction("Py_DecRef", numba.void(numba.int64))
 _clear_error = numba.types.ExternalFunction("PyErr_Clear", numba.void())
 
 
-@jit_with_gil
+@functools.partial(jit, nogil=False)
 def _locate(
     items: int, bytes_type: int, type_at: int, size_at: int, content_at: int, addresses: Any, sizes: Any
 ) -> bool:

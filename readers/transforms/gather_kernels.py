@@ -1,14 +1,12 @@
 """Copies by address on the host. `gather` is the host's form of gather.cu."""
 
-import functools
-
 import numpy as np
 
-from blobflow.readers.transforms.host_kernels import HostKernel
-from blobflow.readers.transforms.launch import address_of
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.jit.emitter import Value, load, loop
+from blobflow.runtime.jit.emitter import INT64, load, loop
+from blobflow.runtime.native.array_kernel import ArrayKernel
 from blobflow.runtime.native.loop_nests import move_bytes
+from blobflow.runtime.native.tasks import Pointer
 
 _COLUMNS = 5
 
@@ -20,18 +18,11 @@ def gather(table: Array) -> None:
     gather_lines(lines)
 
 
-def gather_lines(table: Array) -> None:
+@ArrayKernel
+def gather_lines(table: Pointer) -> None:
     """Packs lines end to end. Each row is a target, a source, the source's pitch, a line's bytes, and the lines."""
-    table = np.ascontiguousarray(table, np.int64)
-    _kernel()(address_of(table), len(table))
-
-
-@functools.cache
-def _kernel() -> HostKernel:
-    def gather_lines(table: Value, count: Value) -> None:
-        for row in loop(table, table + count * (8 * _COLUMNS), 8 * _COLUMNS):
-            target, source, pitch, size, lines = (load(row, offset=8 * column) for column in range(_COLUMNS))
-            for line in loop(0, lines):
-                move_bytes(target + line * size, source + line * pitch, size)
-
-    return HostKernel(gather_lines)
+    assert table.dtype == INT64
+    for row in loop(0, table.shape[0]):
+        target, source, pitch, size, lines = (load(table.at(row, column)) for column in range(_COLUMNS))
+        for line in loop(0, lines):
+            move_bytes(target + line * size, source + line * pitch, size)

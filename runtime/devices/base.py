@@ -37,7 +37,7 @@ class Device(ABC):
 
 class Cpu(Device):
     name = "cpu"
-    xp = np
+    xp: Any = np
 
     def computing(self) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()

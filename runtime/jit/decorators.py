@@ -18,15 +18,13 @@ hold_over_forks(*numba_internals.COMPILER_LOCKS)
 
 
 def jit(function: F, nogil: bool = True) -> F:
-    """Compiles on first call, releases the GIL, and keeps the machine code on disk where there is a place for it."""
+    """Compiles on first call, releases the GIL, and keeps the machine code on disk where there is a place for it.
+
+    Without `nogil` it keeps the GIL, for a kernel so brief that getting that back from another thread takes longer.
+    """
     compiled = numba_internals.Kernel(function, _cache_for(function), nogil)
     compiled.compile = partial(_uninterrupted, compiled.compile)
     return cast(F, compiled)
-
-
-def jit_with_gil(function: F) -> F:
-    """Like `jit`, for a kernel so brief that getting the GIL back from another thread would take longer."""
-    return jit(function, nogil=False)
 
 
 def inlined(function: F) -> F:

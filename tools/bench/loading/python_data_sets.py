@@ -12,15 +12,14 @@ from blobflow.tools.bench.datasets import RECORDS
 from blobflow.tools.bench.harness import (
     Figure,
     Settings,
-    WrongResult,
     against,
     attempt,
     best_of,
     imported,
     isolated,
-    rate,
     trials_of,
 )
+from blobflow.tools.bench.loading.sources import checked_rate
 
 _BATCH = 64
 
@@ -71,7 +70,4 @@ def _rate_of(kind: Any, dataset: Any, workers: int, seconds: float) -> float:
     """Checks an epoch, and returns the records/s. The workers last for all epochs."""
     options = {"persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
     loader = kind(dataset, _BATCH, shuffle=True, num_workers=workers, **options)
-    order = np.concatenate([batch["label"].numpy() for batch in loader])
-    if (np.diff(order) == 1).all() or not np.array_equal(np.sort(order), np.arange(len(dataset))):
-        raise WrongResult("the epoch is not a shuffle of the records")
-    return rate(lambda: sum(len(batch["label"]) for batch in loader), seconds)
+    return checked_rate(lambda: (batch["label"] for batch in loader), len(dataset), seconds)

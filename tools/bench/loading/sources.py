@@ -146,7 +146,7 @@ class Samples:
         return {"image": self._images[i], "label": i}
 
 
-def _checked_rate(epoch: Callable[[], Iterable[Any]], count: int | None, seconds: float) -> float:
+def checked_rate(epoch: Callable[[], Iterable[Any]], count: int | None, seconds: float) -> float:
     """Checks an epoch's labels and returns the records/s. `epoch()` yields the labels of each batch."""
     order = np.concatenate([np.asarray(labels).reshape(-1) for labels in epoch()])
     if (np.diff(order) == 1).all() or not np.array_equal(np.sort(order), np.arange(count or len(order))):
@@ -156,7 +156,7 @@ def _checked_rate(epoch: Callable[[], Iterable[Any]], count: int | None, seconds
 
 def _plain(source: Callable[[], Any], count: int, seconds: float) -> float:
     with bf.stream(source(), batch_size=BATCH, shuffle=True, shard=None) as stream:
-        return _checked_rate(lambda: (b["cls"] if "cls" in b else b["label"] for b in stream), count, seconds)
+        return checked_rate(lambda: (b["cls"] if "cls" in b else b["label"] for b in stream), count, seconds)
 
 
 def _stream(images: Images, seconds: float) -> float:
@@ -226,12 +226,12 @@ def _tf_text(path: Path, calls: int, seconds: float) -> float:
         return record["label"], record["text"], record["tokens"].values, record["tokens"].row_splits
 
     data = _examples(path, calls, parse)
-    return _checked_rate(lambda: (batch[0] for batch in data.as_numpy_iterator()), None, seconds)
+    return checked_rate(lambda: (batch[0] for batch in data.as_numpy_iterator()), None, seconds)
 
 
 def _loader(count: int, workers: int, seconds: float) -> float:
     loader = data_loader(Samples(count), BATCH, workers, shuffle=True)
-    return _checked_rate(lambda: (batch["label"] for batch in loader), count, seconds)
+    return checked_rate(lambda: (batch["label"] for batch in loader), count, seconds)
 
 
 def _batched_loader(count: int, workers: int, seconds: float) -> float:
@@ -240,4 +240,4 @@ def _batched_loader(count: int, workers: int, seconds: float) -> float:
     data = torch.utils.data.TensorDataset(*map(torch.from_numpy, _arrays(count).values()))
     sampler = torch.utils.data.BatchSampler(torch.utils.data.RandomSampler(data), BATCH, drop_last=False)
     loader = data_loader(data, None, workers, sampler=sampler)
-    return _checked_rate(lambda: (labels for _, labels in loader), count, seconds)
+    return checked_rate(lambda: (labels for _, labels in loader), count, seconds)

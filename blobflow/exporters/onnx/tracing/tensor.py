@@ -206,17 +206,11 @@ class Symbol(Tensor):  # type: ignore[misc]
             return abs(self) if op_type in ("ReduceL1", "ReduceL2") else self.copy()
         return node(op_type, widest(self), list(axes), keepdims=int(keepdims)).astype(self.dtype)
 
-    def sum(self, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Operand:
-        return self.astype(np.zeros(0, self.dtype).sum(dtype=dtype).dtype).reduced("ReduceSum", axis, keepdims)
+    def _reduced(self, kind: str, axis: Any, keepdims: bool) -> Operand:
+        return self.reduced(f"Reduce{kind.title()}", axis, keepdims)
 
     def mean(self, axis: Any = None, keepdims: bool = False) -> Operand:
         return self.astype(np.zeros(1, self.dtype).mean().dtype).reduced("ReduceMean", axis, keepdims)
-
-    def max(self, axis: Any = None, keepdims: bool = False) -> Operand:
-        return self.reduced("ReduceMax", axis, keepdims)
-
-    def min(self, axis: Any = None, keepdims: bool = False) -> Operand:
-        return self.reduced("ReduceMin", axis, keepdims)
 
     def any(self, axis: Any = None, keepdims: bool = False) -> Operand:
         return self.astype(bool).sum(axis, keepdims=keepdims) > 0
