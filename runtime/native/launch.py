@@ -17,6 +17,7 @@ from blobflow.runtime.native.launch_list import link
 from blobflow.runtime.native.memory import Memory, aligned_empty
 from blobflow.runtime.native.nodes import ARRAY, Node, ancestors
 from blobflow.runtime.native.scheduling import Scheduler
+from blobflow.runtime.native.tasks import leaves
 from blobflow.runtime.native.thread_pool import (
     DONE,
     MISMATCH,
@@ -98,7 +99,7 @@ class Launch:
         self._symbolic = np.flatnonzero(list(map(is_symbolic, self._list.words)))
         self._words = np.array(list(map(hint_of, self._list.words)), np.int64)
         self._numbers: Any = self._list.arena_bytes, self._list.work, self._inputs, self._allocations, self._outputs
-        if not any(map(is_symbolic, _leaves(self._numbers))):
+        if not any(map(is_symbolic, leaves(self._numbers))):
             self._settle(self._numbers)
 
     @property
@@ -108,7 +109,7 @@ class Launch:
 
     def sizes(self) -> list[Any]:
         """The symbolic sizes whose values `bound` takes."""
-        return [self._list.words[i] for i in self._symbolic] + list(filter(is_symbolic, _leaves(self._numbers)))
+        return [self._list.words[i] for i in self._symbolic] + list(filter(is_symbolic, leaves(self._numbers)))
 
     def bound(self, values: Array) -> "Launch":
         bound = altered(self, _words=self._words.copy())
@@ -204,14 +205,6 @@ def matcher(examples: Sequence[Array]) -> Callable[..., int]:
     views = [View.dense(array.shape, array.dtype) for array in examples]
     words = np.array(link([], views, [], reuses=False).words, np.int64)
     return partial(thread_pool().launch, words, np.zeros(STATE_BYTES, np.uint8))
-
-
-def _leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, tuple | list):
-        for branch in tree:
-            yield from _leaves(branch)
-    else:
-        yield tree
 
 
 def _substituted(tree: Any, values: Iterator[int]) -> Any:
