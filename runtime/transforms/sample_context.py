@@ -18,7 +18,7 @@ from blobflow.runtime.ir.values import Array, Checked, Handle, Ragged
 from blobflow.runtime.system.cgroups import cpu_quota
 from blobflow.runtime.threads.pool import ThreadPool
 
-PartFunction: TypeAlias = Callable[[Any], None]
+PartFunction: TypeAlias = Callable[[Any], object]
 
 _MOST_THREADS = 16  # beyond this, copying is bound by memory, not by cores
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
