@@ -95,7 +95,7 @@ class ThreadPool:
                         raise
         return task
 
-    def share(self, job: Callable[[T], None], parts: list[T], helpers: int) -> None:
+    def share(self, job: Callable[[T], object], parts: list[T], helpers: int) -> None:
         """Runs `job` on every part, on the calling thread and on up to `helpers` of the pool's.
 
         It waits only for helpers that have started, so a task of the same pool may call it without deadlock.
@@ -160,7 +160,7 @@ def _awaited(task: PoolTask[T]) -> T:
     return task.result()
 
 
-def work_through(job: Callable[[T], None], remaining: Iterable[T]) -> None:
+def work_through(job: Callable[[T], object], remaining: Iterable[T]) -> None:
     for part in remaining:
         check_cancelled()
         job(part)

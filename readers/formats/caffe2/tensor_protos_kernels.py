@@ -255,7 +255,9 @@ def parse(
     record if they have the right form.
     """
     streams = first < stop and sizes[first] >= STREAMED_RECORD and (stop - first) * sizes[first] >= STREAMED_BYTES
-    skimming = not len(targets) or places.any() or streams
+    skimming = not len(targets) or streams
+    for place in places:  # `places.any()` would take Numba a tenth of a second more to compile
+        skimming |= place != 0
     # The first tensor mostly differs from record to record in its values alone. So the last one whose header was
     # parsed is remembered: its address and size, the bytes before and after its values, and what the header says.
     seen, seen_size, seen_head, seen_tail, seen_count, seen_payload = 0, -1, 0, 0, 0, 0
