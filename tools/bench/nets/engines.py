@@ -19,6 +19,7 @@ from blobflow.tools.bench.nets.zoo import Benchmarked
 BLOBFLOW, OPENVINO, ONNX_RUNTIME = "Model.run", "OpenVINO", "ONNX Runtime"
 WARM_UP_SHAPES = 8
 _WARM_UP_CALLS = 3  # fusion compiles only once a shape has repeated
+_NAP_SECONDS, _MOST_NAPS = 0.01, 200
 _CHECK_EVERY = 8  # keeping the results of every shape would make each call allocate new memory
 
 Feeds: TypeAlias = Mapping[str, Array]
@@ -135,7 +136,17 @@ def at_fixed_shape(trial: Trial, batch: int, seconds: float) -> Timing:
     while (start := time.perf_counter()) < end or not times:
         results = run(feeds)
         times.append(time.perf_counter() - start)
+    _wait_until_idle()
     return Timing(1000 * statistics.median(times), _outputs(results))
+
+
+def _wait_until_idle() -> None:
+    """ONNX Runtime's threads spin long after a run, and would take a core from the engine whose turn is next."""
+    for _ in range(_MOST_NAPS):
+        before = time.process_time()
+        time.sleep(_NAP_SECONDS)
+        if time.process_time() - before < _NAP_SECONDS / 10:
+            return
 
 
 def at_new_shapes(trial: Trial, lengths: Sequence[int]) -> Timing:
