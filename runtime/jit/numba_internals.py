@@ -30,6 +30,9 @@ OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "nopython": Tru
 
 COMPILER_LOCKS = global_compiler_lock._lock, ffi.lib._lock._lock  # held while a kernel is compiled or loaded
 
+# They serve expressions on whole arrays, closures and comprehensions, of which kernels have none.
+_IDLE_PASSES = "nopython_rewrites", "inline_closure_likes"
+
 # Those of Numba's settings that change the machine code.
 _SETTINGS = "BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DEBUGINFO_DEFAULT", "USING_SVML"
 
@@ -102,15 +105,20 @@ class Helper(registry.CPUDispatcher):  # type: ignore[misc]
 
     def add_overload(self, result: Any) -> None:
         """Registers the IR for callers to link. Numba looks it up by its entry point, for which any object serves."""
-        result = result._replace(entry_point=object())
+        result = result._replace(entry_point=object(), type_annotation=None, metadata=None)
         self.targetctx.insert_user_function(result.entry_point, result.fndesc, [result.library])
         self.overloads[tuple(result.signature.args)] = result
 
 
 class _KernelLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """Optimizes once. Numba's two earlier rounds prune reference counts, which kernels do not have."""
+
     def _optimize_functions(self, module: Any) -> None:
-        """Leaves out Numba's first round of optimization, which the round over the whole module repeats."""
         module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        passes, builder = self._codegen._module_pass_manager()
+        passes.run(self._final_module, builder)
 
 
 class _HelperLibrary(_KernelLibrary):
@@ -130,7 +138,9 @@ class _Compiler(Compiler):  # type: ignore[misc]
         library = _HelperLibrary if state.flags.forceinline else _KernelLibrary
         state.library = library(state.targetctx.codegen(), state.func_id.func_qualname)
         state.library.enable_object_caching()
-        return super().define_pipelines()
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes = [entry for entry in pipeline.passes if entry[0].name() not in _IDLE_PASSES]
+        return [pipeline]
 
 
 class _Overloads(NullCache):  # type: ignore[misc]
