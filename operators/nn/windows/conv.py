@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 from blobflow.operators.base import Gradient, check_gradient, shaped
 from blobflow.operators.common.arrays import widened
 from blobflow.operators.nn.windows.im2col import correlate, data_gradient, weight_gradient
-from blobflow.operators.nn.windows.window import Window, Windowed, per_dimension, warn_if_ignored
+from blobflow.operators.nn.windows.window import Dilated, Window, Windowed, per_dimension, warn_if_ignored
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import Dim, Shape, conflict, product, shapes_conflict, show, unify
@@ -120,21 +120,13 @@ class ConvolutionGradient(Gradient[C]):
 
 
 @register
-class Conv(Convolution):
+class Conv(Convolution, Dilated):
     """Correlates X with the filters W over any number of spatial dimensions, and adds b.
 
     W is (outputs, channels / group, *kernel), or (outputs, *kernel, channels / group) with order NHWC.
     """
 
     gradient_type = "ConvGradient"
-    dilation: int | None = arg(default=None, ge=1, doc="The step between a window's cells. By default, 1.")
-    dilation_h: int | None = arg(default=None, ge=1, doc="The vertical dilation, with `dilation_w`.")
-    dilation_w: int | None = arg(default=None, ge=1, doc="The horizontal dilation, with `dilation_h`.")
-    dilations: tuple[int, ...] = arg(default=(), ge=1, doc="The dilation in each dimension.")
-
-    def check(self) -> None:
-        super().check()
-        warn_if_ignored(self, "dilation")
 
     def infer(self, x: Spec, w: Spec, b: Spec | None = None) -> Spec:
         kernel = per_dimension(self, "kernel", len(x.shape) - 2, 1)

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from blobflow.operators.base import shaped
-from blobflow.operators.nn.windows.window import Window, Windowed, per_dimension
+from blobflow.operators.nn.windows.window import Dilated, Window, per_dimension
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import conflict, product, show
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, Port
 from blobflow.runtime.op.cost import free
 from blobflow.runtime.op.registry import register
@@ -20,13 +19,9 @@ from blobflow.runtime.op.registry import register
 _MOST_CELLS = 1 << 16  # of a window; each takes a pass
 
 
-class OnPatches(Windowed):
+class OnPatches(Dilated):
     outputs = (Port("Y", like="X"),)
     cost = free
-    dilation: int | None = arg(default=None, ge=1, doc="The step between a window's cells. By default, 1.")
-    dilation_h: int | None = arg(default=None, ge=1, doc="The vertical dilation, with `dilation_w`.")
-    dilation_w: int | None = arg(default=None, ge=1, doc="The horizontal dilation, with `dilation_h`.")
-    dilations: tuple[int, ...] = arg(default=(), ge=1, doc="The dilation in each dimension.")
 
     def check(self) -> None:
         super().check()

@@ -8,7 +8,7 @@ import numpy as np
 
 from blobflow.operators.base import Gradient, check_gradient, shaped
 from blobflow.operators.common.arrays import widened
-from blobflow.operators.nn.windows.window import Window, Windowed, given_values, per_dimension, warn_if_ignored
+from blobflow.operators.nn.windows.window import Dilated, Window, given_values, per_dimension
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.gradient import Backward, Gradients, refuses
 from blobflow.runtime.ir.dims import Shape, product
@@ -47,21 +47,16 @@ def unpool(
     return dx
 
 
-class Pool(Windowed):
+class Pool(Dilated):
     """The base of pools. It accepts the dilation arguments, as Caffe2 does, but only with the value 1."""
 
     inputs = (Port("X", FLOATS, rank=3, or_more=True),)
     outputs = (Port("Y", like="X"),)
     ignored = ("group",)
-    dilation: int | None = arg(default=None, ge=1, doc="The step between a window's cells. By default, 1.")
-    dilation_h: int | None = arg(default=None, ge=1, doc="The vertical dilation, with `dilation_w`.")
-    dilation_w: int | None = arg(default=None, ge=1, doc="The horizontal dilation, with `dilation_h`.")
-    dilations: tuple[int, ...] = arg(default=(), ge=1, doc="The dilation in each dimension.")
     global_pooling: bool = arg(default=False, doc="One window covers all of X, whatever the kernel.")
 
     def check(self) -> None:
         super().check()
-        warn_if_ignored(self, "dilation")
         if max(given_values(self, "dilation"), default=1) > 1:
             raise NetError(f"a pool's dilation must be 1, not {max(given_values(self, 'dilation'))}")
         if self.global_pooling and (any(given_values(self, "pad")) or max(given_values(self, "stride"), default=1) > 1):

@@ -123,10 +123,7 @@ def per_dimension(op: Ordered, name: str, rank: int, default: int) -> tuple[int,
 
 
 class Windowed(Ordered):
-    """The base of convolutions and pools: a kernel that slides over X, with strides and padding.
-
-    Subclasses that accept a dilation declare its four arguments. ConvTranspose has none, and a geometry of its own.
-    """
+    """The base of convolutions and pools: a kernel that slides over X, with strides and padding."""
 
     pad: int | None = arg(default=None, doc="Cells to add on every side. By default, none.")
     pad_t: int | None = arg(default=None, doc="Rows to add at the top. The four sides are given together.")
@@ -214,3 +211,16 @@ class _Slide(NamedTuple):
         # the size is kept.
         ample = self.kernel * self.dilation
         return size if self.stride == 1 and self.output(ample) == ample else None
+
+
+class Dilated(Windowed):
+    """The base of windows that accept a dilation. ConvTranspose has none, and a geometry of its own."""
+
+    dilation: int | None = arg(default=None, ge=1, doc="The step between a window's cells. By default, 1.")
+    dilation_h: int | None = arg(default=None, ge=1, doc="The vertical dilation, with `dilation_w`.")
+    dilation_w: int | None = arg(default=None, ge=1, doc="The horizontal dilation, with `dilation_h`.")
+    dilations: tuple[int, ...] = arg(default=(), ge=1, doc="The dilation in each dimension.")
+
+    def check(self) -> None:
+        super().check()
+        warn_if_ignored(self, "dilation")
