@@ -11,7 +11,7 @@ from typing import Any
 import llvmlite
 import numba
 import numpy as np
-from llvmlite.binding import ffi
+from llvmlite import binding
 from numba.core import cgutils as cgutils  # for intrinsics
 from numba.core import event as event  # for timing the compiler
 from numba.core import registry, serialize, sigutils, types
@@ -28,13 +28,13 @@ from blobflow.runtime.jit.kernel_cache import KernelCache, file_digest
 # In return a kernel cannot allocate: its caller passes in every array.
 OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "nopython": True, "no_cfunc_wrapper": True}
 
-COMPILER_LOCKS = global_compiler_lock._lock, ffi.lib._lock._lock  # held while a kernel is compiled or loaded
+COMPILER_LOCKS = global_compiler_lock._lock, binding.ffi.lib._lock._lock  # held while a kernel is compiled or loaded
 
 # They serve expressions on whole arrays, closures and comprehensions, of which kernels have none.
 _IDLE_PASSES = "nopython_rewrites", "inline_closure_likes"
 
 # Those of Numba's settings that change the machine code.
-_SETTINGS = "BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DEBUGINFO_DEFAULT", "USING_SVML"
+_SETTINGS = "BOUNDSCHECK", "OPT", "DEBUGINFO_DEFAULT", "USING_SVML"
 
 
 def is_compiling() -> bool:
@@ -111,14 +111,18 @@ class Helper(registry.CPUDispatcher):  # type: ignore[misc]
 
 
 class _KernelLibrary(JITCodeLibrary):  # type: ignore[misc]
-    """Optimizes once. Numba's two earlier rounds prune reference counts, which kernels do not have."""
+    """Optimizes once: Numba's two earlier rounds prune reference counts, which kernels do not have. Loops are not
+    unrolled, which takes a quarter of LLVM's time and gains a parser nothing.
+    """
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
 
     def _optimize_final_module(self) -> None:
-        passes, builder = self._codegen._module_pass_manager()
-        passes.run(self._final_module, builder)
+        options = binding.create_pipeline_tuning_options(speed_level=min(numba.config.OPT, 2))
+        options.loop_unrolling = options.loop_interleaving = False
+        builder = binding.create_pass_builder(self._codegen._tm, options)
+        builder.getModulePassManager().run(self._final_module, builder)
 
 
 class _HelperLibrary(_KernelLibrary):

@@ -14,6 +14,7 @@ import blobflow as bf
 from blobflow.tools.bench.datasets import Images
 from blobflow.tools.bench.harness import Figure, Settings, at_most, isolated, process_status, require_proc, wall_seconds
 from blobflow.tools.bench.loading.databases.streaming import NET, SMALL
+from blobflow.tools.bench.loading.formats.cases import SIZES, cases
 from blobflow.tools.bench.nets.architectures import INPUT, SAMPLE, operator, resnet50, squeezenet
 
 _TENFOLD_WITH_NOISE = 12
@@ -33,6 +34,10 @@ def startup(settings: Settings) -> Iterator[Figure]:
         "first batch of S1": ["-c", first_batch, str(images.path)],
         "first result of SqueezeNet": ["-c", first_result, str(squeezenet(settings.folder / "squeezenet"))],
     }
+    training = "import blobflow, sys; next(iter(blobflow.stream(sys.argv[1], image='train', size=224, shuffle=True)))"
+    sources = dict(cases(Path(tempfile.mkdtemp(dir=settings.folder)), SIZES["small"]))
+    for name in ("TFRecord, JPEG", "tar, JPEG"):  # these need the most kernels
+        firsts[f"first batch of {name}"] = ["-c", training, str(sources[name]().source)]
     for what, arguments, ceiling in [
         ("import blobflow", ["-c", "import blobflow"], 0.2),
         ("blobflow check on ResNet-50, weights included", ["-m", "blobflow", "check", str(model)], 0.7),
@@ -48,6 +53,8 @@ def startup(settings: Settings) -> Iterator[Figure]:
 
 def _process_seconds(arguments: list[str], **environment: str) -> float:
     """Returns the wall time of a new Python process, including the interpreter's start."""
+    if arguments[0] == "-c":  # the clock stops at the result, and not after the interpreter has freed its objects
+        arguments = ["-c", f"{arguments[1]}; import os; os._exit(0)", *arguments[2:]]
     command, env = [sys.executable, *arguments], os.environ | environment
     return wall_seconds(lambda: subprocess.run(command, check=True, capture_output=True, env=env))
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.runtime.jit.decorators import inlined, jit
-from blobflow.runtime.jit.memory_kernels import array_at
+from blobflow.runtime.jit.memory_kernels import array_at, copy
 
 # The columns of the table that `read_jpegs` fills. `Header` in headers.py explains most of them.
 OUTCOME, HEIGHT, WIDTH, COMPONENTS, BITS, HEIGHT_AT, SAMPLING, TABLES_SIZE, SCAN_AT, EXIF_START, EXIF_END = range(11)
@@ -15,7 +15,8 @@ MOST_TABLES_SIZE = 2048  # bytes: enough for every table that a baseline JPEG ca
 
 BASELINE, SCAN, APP0, ADOBE = 0xC0, 0xDA, 0xE0, 0xEE  # the markers SOF0, SOS, APP0 and APP14
 _EXIF, _LAST_APP, _COMMENT, _END = 0xE1, 0xEF, 0xFE, 0xD9
-_EXIF_NAME, _ADOBE_NAME, _ONE_PIXEL = tuple(b"Exif\0\0"), tuple(b"Adobe"), (0, 1, 0, 1)
+_HUFFMAN, _EXTENSION, _ARITHMETIC = 0xC4, 0xC8, 0xCC  # the markers up to 0xCF that start no frame
+_EXIF_NAME, _ADOBE_NAME, _ONE_PIXEL = (np.frombuffer(text, np.uint8) for text in (b"Exif\0\0", b"Adobe", b"\0\1\0\1"))
 
 
 @jit
@@ -34,7 +35,7 @@ def _uint16(data: Any, at: int) -> int:
 
 
 @inlined
-def _has(data: Any, at: int, name: tuple[int, ...]) -> bool:
+def _has(data: Any, at: int, name: Any) -> bool:
     found = at + len(name) <= len(data)
     for i in range(len(name)):
         found = found and data[at + i] == name[i]
@@ -42,11 +43,12 @@ def _has(data: Any, at: int, name: tuple[int, ...]) -> bool:
 
 
 @inlined
-def _append(tables: Any, size: int, piece: Any) -> int:
-    """Appends as much of `piece` as fits to `tables`. Returns the new size, which may exceed the capacity."""
-    for i in range(min(len(piece), len(tables) - size)):
-        tables[size + i] = piece[i]
-    return size + len(piece)
+def _append(tables: Any, size: int, data: Any, at: int, end: int) -> int:
+    """Appends `data[at:end]` to `tables`, if it fits. Returns the new size, which may exceed the capacity."""
+    count = max(min(end, len(data)) - at, 0)
+    if size + count <= len(tables):
+        copy(tables.ctypes.data + size, data.ctypes.data + at, count)
+    return size + count
 
 
 @inlined
@@ -54,10 +56,11 @@ def _is_usual(data: Any, frame: int) -> bool:
     """Whether a frame has three components that are not named R, G and B, in 4:4:4, 4:2:2 or 4:2:0."""
     if frame + 18 > len(data) or data[frame + 9] != 3 or data[frame + 10] == 0x52:
         return False
-    return int(data[frame + 11]) in (0x11, 0x21, 0x22) and bool(data[frame + 14] == data[frame + 17] == 0x11)
+    luma = data[frame + 11]
+    return bool((luma == 0x11 or luma == 0x21 or luma == 0x22) and data[frame + 14] == data[frame + 17] == 0x11)
 
 
-@jit
+@inlined
 def _read(data: Any, row: Any, tables: Any) -> int:
     if len(data) < 3 or _uint16(data, 0) != 0xFFD8 or data[2] != 0xFF:
         return NOT_A_JPEG
@@ -66,13 +69,13 @@ def _read(data: Any, row: Any, tables: Any) -> int:
         marker, start, end = next_segment(data, end)
         if not marker:
             return UNREADABLE
-        if marker <= 0xCF and marker not in (0xC4, 0xC8, 0xCC):
+        if marker <= 0xCF and marker != _HUFFMAN and marker != _EXTENSION and marker != _ARITHMETIC:
             frame = frame or start
-            size = _append(tables, size, data[start : start + 5])
-            size = _append(tables, size, _ONE_PIXEL)
-            size = _append(tables, size, data[start + 9 : end])
+            size = _append(tables, size, data, start, start + 5)
+            size = _append(tables, size, _ONE_PIXEL, 0, 4)
+            size = _append(tables, size, data, start + 9, end)
         elif marker < APP0 or _LAST_APP < marker < _COMMENT:  # a reserved marker makes the tables irregular
-            size = _append(tables, size, data[start:end])
+            size = _append(tables, size, data, start, end)
         elif marker == _EXIF and not row[EXIF_START] and _has(data, start + 4, _EXIF_NAME):
             row[EXIF_START], row[EXIF_END] = start + 10, end
         elif marker == ADOBE and _has(data, start + 4, _ADOBE_NAME):

@@ -180,20 +180,25 @@ def _gather_steps(address: int, size: int, strings: bool, target: int, steps: in
     return True
 
 
+@inlined
+def _target(table: Any, offsets: Any, targets: Any, row: int, column: int, count: int) -> Any:
+    return targets[column] + (offsets[column, row] if table[column, VARYING] else row * count) * table[column, ITEMSIZE]
+
+
 @jit
-def gather(table: Any, pieces: Any, offsets: Any, targets: Any, places: Any, first: int, stop: int) -> int:
-    """Writes rows into the columns at `targets`, a string as its address and size. Returns `stop`, or a row whose
-    bytes are no longer what was noted.
+def gather(table: Any, pieces: Any, offsets: Any, targets: Any, places: Any, first: int, stop: int) -> bool:
+    """Writes rows into the columns at `targets`, a string as its address and size. Returns whether there are lists,
+    which are left to `gather_lists`: it is slow to compile, and most formats have none.
 
     `offsets[column]` says where the rows of a field that varies go. For a column with an address in `places`,
     it notes there where each row's values are, and leaves them in the record if they have the right mode.
     """
+    has_lists = False
     for row in range(first, stop):
         for column in range(len(table)):
             address, size = pieces[row, column, ADDRESS], pieces[row, column, SIZE]
             encoding, count = pieces[row, column, ENCODING], pieces[row, column, COUNT]
-            itemsize = table[column, ITEMSIZE]
-            target = targets[column] + (offsets[column, row] if table[column, VARYING] else row * count) * itemsize
+            itemsize, target = table[column, ITEMSIZE], _target(table, offsets, targets, row, column, count)
             if encoding == RAW and places[column]:
                 target = address
             elif encoding == RAW:
@@ -205,15 +210,30 @@ def gather(table: Any, pieces: Any, offsets: Any, targets: Any, places: Any, fir
             elif encoding == STRING:
                 store_integer(target, 0, 8, address)
                 store_integer(target, 1, 8, size)
-            elif encoding == TAGGED_FLOATS:
+            else:
+                has_lists = True
+            if places[column]:
+                store_integer(places[column], row, 8, target)
+    return has_lists
+
+
+@jit
+def gather_lists(table: Any, pieces: Any, offsets: Any, targets: Any, first: int, stop: int) -> int:
+    """Decodes the pieces that `gather` left. Returns `stop`, or a row whose bytes are no longer what was noted."""
+    for row in range(first, stop):
+        for column in range(len(table)):
+            address, size = pieces[row, column, ADDRESS], pieces[row, column, SIZE]
+            encoding, count = pieces[row, column, ENCODING], pieces[row, column, COUNT]
+            itemsize, target = table[column, ITEMSIZE], _target(table, offsets, targets, row, column, count)
+            if encoding == TAGGED_FLOATS:
                 for i in range(count):
                     copy(target + 4 * i, address + 5 * i, 4)
             elif encoding == STEPS:
                 steps, strings = pieces[row, column, SHAPE], table[column, KIND] == STRINGS
                 if not _gather_steps(address, size, strings, target, steps, count // steps, itemsize):
                     return row
-            elif not _gather_list(address, size, encoding == STRING_LIST, target, count, itemsize):
+            elif encoding > STRING and not _gather_list(
+                address, size, encoding == STRING_LIST, target, count, itemsize
+            ):
                 return row
-            if places[column]:
-                store_integer(places[column], row, 8, target)
     return stop

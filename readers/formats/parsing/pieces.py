@@ -91,7 +91,8 @@ class PieceParser(Parser[Located]):
         def fill(first: int, stop: int) -> None:
             if not located:
                 self.locate(records, pieces, owners, first, stop)
-            if (row := kernels.gather(self.table, pieces, offsets, targets, noted_at, first, stop)) < stop:
+            has_lists = kernels.gather(self.table, pieces, offsets, targets, noted_at, first, stop)
+            if has_lists and (row := kernels.gather_lists(self.table, pieces, offsets, targets, first, stop)) < stop:
                 raise BadRecord(row, DataError("the record changed while it was being read"))
 
         def finish() -> None:
@@ -133,7 +134,7 @@ class KernelParser(PlainParser):
     """
 
     def __init__(
-        self, format: NamedFormat, fields: Fields, kernel: Callable[..., int], *more: Array, modes: Sequence[int] = ()
+        self, format: NamedFormat, fields: Fields, kernel: Callable[..., int], *more: object, modes: Sequence[int] = ()
     ) -> None:
         names = [key.encode(errors="surrogateescape") for key in format.keys(fields)]
         super().__init__(format, fields, modes, names)

@@ -9,8 +9,14 @@ from blobflow.readers.formats.tar.member_kernels import (
     CHECKSUM,
     CUT,
     DAMAGED,
+    HARD_LINK,
     LINK,
+    LONG_LINK_NAME,
+    PAX,
+    PLAIN,
     SIZE,
+    SOLARIS_PAX,
+    SYMBOLIC_LINK,
     TYPE,
     ZEROS,
     byte_sum,
@@ -40,9 +46,9 @@ def _link_name(data: Any, at: int, header: int) -> tuple[int, int]:
     while at < header:
         start, kind = at + BLOCK, data[at + TYPE]
         end = start + header_number(data, at + SIZE, at + SIZE + 12)
-        if kind == ord("K"):
+        if kind == LONG_LINK_NAME:
             name, name_end = start, text_end(data, start, end)
-        elif kind == ord("x") or kind == ord("X"):
+        elif kind == PAX or kind == SOLARIS_PAX:
             _, path, path_end, size, _ = pax_values(data, start, end, _LINK_PATH_IS)
             if size >= 0:
                 return 0, 0
@@ -68,7 +74,7 @@ def list_members(base: int, size: int, members: Any, names: Any) -> tuple[int, i
             return count, used
         if what != ZEROS and what != DAMAGED and start:
             kind = data[start - BLOCK + TYPE]
-            target, target_end = _link_name(data, at, start - BLOCK) if ord("1") <= kind <= ord("2") else (0, 0)
+            target, target_end = _link_name(data, at, start - BLOCK) if HARD_LINK <= kind <= SYMBOLIC_LINK else (0, 0)
             if used + prefix + name_end - name + target_end - target + 3 > len(names):
                 return count, -1
             used += copy_name(names, used, base, start, name, text_end(data, name, name_end), prefix) + 1
@@ -84,13 +90,13 @@ def list_members(base: int, size: int, members: Any, names: Any) -> tuple[int, i
 @inlined
 def _make_plain(header: Any, size: int) -> None:
     """Turns a link's header into that of a plain file of this size."""
-    header[TYPE], header[SIZE] = ord("0"), 0x80  # the size follows in binary
+    header[TYPE], header[SIZE] = PLAIN, 0x80  # the size follows in binary
     for i in range(1, 12):
         header[SIZE + 12 - i] = size >> min(8 * (i - 1), 63) & 0xFF
-    header[CHECKSUM:TYPE] = ord(" ")
+    header[CHECKSUM:TYPE] = 32
     total = byte_sum(header, 0, BLOCK)
     for i in range(6):
-        header[CHECKSUM + 5 - i] = ord("0") + (total >> 3 * i & 7)
+        header[CHECKSUM + 5 - i] = 48 + (total >> 3 * i & 7)
 
 
 @jit

@@ -21,6 +21,9 @@ _PATH_IS, _SIZE_IS, _SPARSE = (np.frombuffer(text, np.uint8) for text in (b"path
 _USTAR = np.frombuffer(b"ustar\0", np.uint8)
 _HERE, _UNDERSCORES = np.frombuffer(b"./", np.uint8), np.frombuffer(b"__", np.uint8)
 _SLASH, _DOT = b"/."
+# Type flags. Those from HARD_LINK to _FIFO have no contents.
+PLAIN, HARD_LINK, SYMBOLIC_LINK, _FIFO, _CONTIGUOUS = b"01267"
+PAX, SOLARIS_PAX, _GLOBAL_PAX, _LONG_NAME, LONG_LINK_NAME, _OLD_SPARSE = b"xXgLKS"
 
 
 @inlined
@@ -125,21 +128,23 @@ def member_at(data: Any, at: int) -> tuple[int, int, int, int, int, int, int]:
         if size < 0 or total - byte_sum(data, at + CHECKSUM, 8) + 256 != header_number(data, at + CHECKSUM, at + TYPE):
             return DAMAGED, start, 0, 0, 0, 0, 0
         kind = data[at + TYPE]
-        pax = kind == ord("x") or kind == ord("X") or kind == ord("g")
-        extends = pax or kind == ord("L") or kind == ord("K")
-        size = 0 if ord("1") <= kind <= ord("6") else stated if stated >= 0 and not extends else size
+        pax = kind == PAX or kind == SOLARIS_PAX or kind == _GLOBAL_PAX
+        extends = pax or kind == _LONG_NAME or kind == LONG_LINK_NAME
+        size = 0 if HARD_LINK <= kind <= _FIFO else stated if stated >= 0 and not extends else size
         after = start + (size + BLOCK - 1 & -BLOCK)
         if not extends:
             break
         if after > end:
             return CUT, end, 0, 0, 0, 0, 0
         sound, new_name, new_end, new_size, holes = pax_values(data, start, start + size if pax else start, _PATH_IS)
-        if kind == ord("L"):
+        if kind == _LONG_NAME:
             new_name, new_end = start, text_end(data, start, start + size)
-        if (pax or kind == ord("L")) and start + size < after and data[start + size]:  # its text goes on past its size
+        if (
+            (pax or kind == _LONG_NAME) and start + size < after and data[start + size]
+        ):  # its text goes on past its size
             sound = False
         # Readers disagree on a name or size that is given twice, or for all members.
-        general = kind == ord("g")
+        general = kind == _GLOBAL_PAX
         twice = new_name >= 0 and name >= 0 or new_size >= 0 and stated >= 0
         if not sound or twice or general and (new_name >= 0 or new_size >= 0 or holes):
             return DAMAGED, after, 0, 0, 0, 0, 0
@@ -147,9 +152,9 @@ def member_at(data: Any, at: int) -> tuple[int, int, int, int, int, int, int]:
             return OTHER, after, 0, 0, 0, 0, 0
         name, name_end, stated = max(name, new_name), max(name_end, new_end), max(stated, new_size)
         at, sparse = after, sparse or holes
-    plain, prefix = kind == ord("0") or kind == 0 or kind == ord("7"), 0
-    what = MEMBER if plain else LINK if ord("1") <= kind <= ord("2") else OTHER
-    if sparse or kind == ord("S"):
+    plain, prefix = kind == PLAIN or kind == 0 or kind == _CONTIGUOUS, 0
+    what = MEMBER if plain else LINK if HARD_LINK <= kind <= SYMBOLIC_LINK else OTHER
+    if sparse or kind == _OLD_SPARSE:
         return SPARSE, min(after, end), 0, 0, 0, 0, 0
     if name < 0:
         name, name_end = at, text_end(data, at, at + 100)

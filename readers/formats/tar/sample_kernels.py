@@ -35,6 +35,7 @@ _VERSION, _BEFORE_DTYPE, _BEFORE_SHAPE, _AFTER_SHAPE, _BYTE_ORDER_MARK = (
     np.frombuffer(text, np.uint8)
     for text in (b"\x93NUMPY\1\0", b"{'descr': '", b"', 'fortran_order': False, 'shape': (", b"), }", b"\xef\xbb\xbf")
 )
+_ZERO, _COMMA, _MINUS = b"0,-"
 _PREFETCHED_BYTES = 4096
 
 _NOT_ASCII = 0x8080808080808080 - (1 << 64)  # in any of eight bytes
@@ -83,15 +84,11 @@ def _npy(
     at, count, rank = at + 3 + len(_BEFORE_SHAPE), 1, table[column, RANK]
     for axis in range(rank):
         dim, after = digits(data, at, min(start, at + 9), 10)
-        if (
-            after == at
-            or (data[at] == ord("0") and after > at + 1)
-            or not note_dim(table, pieces, row, column, axis, dim)
-        ):
+        if after == at or (data[at] == _ZERO and after > at + 1) or not note_dim(table, pieces, row, column, axis, dim):
             return False
         at, count = after, min(count, 1 << 32) * dim
         if axis + 1 < rank or rank == 1:
-            if at + 1 >= start or data[at] != ord(",") or rank > 1 and data[at + 1] != 32:
+            if at + 1 >= start or data[at] != _COMMA or rank > 1 and data[at + 1] != 32:
                 return False
             at += 1 + (rank > 1)
     if not has(data, at, start, _AFTER_SHAPE) or data[start - 1] != 10:
@@ -104,16 +101,45 @@ def _npy(
 
 
 @inlined
-def _sample(address: int, size: int, table: Any, names: Any, slots: Any, dtypes: Any, pieces: Any, row: int) -> bool:
-    """Fills `pieces[row]` from one sample's members. Returns False if the sample is damaged or one does not fit."""
+def _stands_in_for(stand_ins: Any, data: Any, at: int, end: int) -> Any:
+    """The column that may take the member whose extension, in any case, is from `at` up to `end`. Else -1."""
+    for i in range(len(stand_ins)):
+        if stand_ins[i, LENGTH] == end - at:
+            same = 0
+            while at + same < end and stand_ins[i, LETTERS + same] == letter_at(data, at + same, True):
+                same += 1
+            if at + same == end:
+                return stand_ins[i, COLUMN]
+    return -1
+
+
+@inlined
+def _sample(
+    address: int,
+    size: int,
+    table: Any,
+    names: Any,
+    slots: Any,
+    dtypes: Any,
+    has_texts: Any,
+    stand_ins: Any,
+    pieces: Any,
+    row: int,
+) -> bool:
+    """Fills `pieces[row]` from one sample's members. Returns False if the sample is damaged, if a member does not
+    fit, or if a field has two members to choose from, such as `jpg` and the `png` that may stand in for it.
+    """
     data, at, found = array_at(address, size, np.uint8), 0, False
     while at < size:
         what, at, start, length, name, name_end, _ = member_at(data, at)
         if what > OTHER:
             return False
         dot = dot_of(data, name, name_end) if what != OTHER else -1
-        found = found or dot >= 0
-        column = column_named(table, names, slots, data, dot + 1, name_end, True) if dot >= 0 else -1
+        if dot < 0:
+            continue
+        found, column = True, column_named(table, names, slots, data, dot + 1, name_end, True)
+        if column < 0:
+            column = _stands_in_for(stand_ins, data, dot + 1, name_end)
         if column < 0:
             continue
         mode, end = table[column, MODE], start + length
@@ -123,49 +149,18 @@ def _sample(address: int, size: int, table: Any, names: Any, slots: Any, dtypes:
             start += len(_BYTE_ORDER_MARK)
         if mode == CLS:
             start = _after_spaces(data, start, end)
-            negative = start < end and data[start] == ord("-")
+            negative = start < end and data[start] == _MINUS
             value, after = digits(data, start + negative, end, 10)
             fits = after > start + negative and _after_spaces(data, after, end) == end
             fits = fits and note_integer(table, pieces, row, column, -value if negative else value)
-        elif mode == NPY:
+        elif dtypes is not None and mode == NPY:
             fits = _npy(data, address, start, end, dtypes[column], table, pieces, row, column)
         else:
-            fits = mode == BYTES or _is_utf8(data, start, end)
+            fits = mode == BYTES or has_texts is not None and _is_utf8(data, start, end)
             fits = fits and note_bytes(table, pieces, row, column, address + start, end - start)
         if not fits:
             return False
     return found and size % BLOCK == 0
-
-
-@inlined
-def _is_named(stand_ins: Any, i: int, data: Any, at: int, end: int) -> bool:
-    """Whether the extension from `at` up to `end` is that of row `i` of `stand_ins`, in any case."""
-    if stand_ins[i, LENGTH] != end - at:
-        return False
-    same = 0
-    while at + same < end and stand_ins[i, LETTERS + same] == letter_at(data, at + same, True):
-        same += 1
-    return at + same == end
-
-
-@inlined
-def _fill_from_stand_ins(address: int, size: int, table: Any, stand_ins: Any, pieces: Any, row: int) -> bool:
-    """Fills each field that a sample lacks from a member that may replace it, such as `png` for `jpg`.
-
-    Returns False if a field has several such members, or if the one that it has is a link or does not fit.
-    """
-    data = array_at(address, size, np.uint8)
-    for column in range(len(table) if len(stand_ins) else 0):
-        at = 0 if pieces[row, column, ENCODING] == MISSING else size
-        while at < size:
-            what, at, start, length, name, name_end, _ = member_at(data, at)
-            dot = dot_of(data, name, name_end) if what < OTHER else -1
-            for i in range(len(stand_ins) if dot >= 0 else 0):
-                if stand_ins[i, COLUMN] == column and _is_named(stand_ins, i, data, dot + 1, name_end):
-                    usable = what != LINK and pieces[row, column, ENCODING] == MISSING
-                    if not (usable and note_bytes(table, pieces, row, column, address + start, length)):
-                        return False
-    return True
 
 
 @jit
@@ -177,6 +172,7 @@ def locate(
     slots: Any,
     absent: Any,
     dtypes: Any,
+    has_texts: Any,
     stand_ins: Any,
     pieces: Any,
     first: int,
@@ -184,17 +180,15 @@ def locate(
 ) -> int:
     """Fills `pieces` for the samples from `first` up to `stop`. Returns the first row that it refuses, or `stop`.
 
-    `dtypes` has each field's dtype as a .npy header spells it, such as `<f4`.
+    `dtypes` has each field's dtype as a .npy header spells it, such as `<f4`. It is None if no field is a .npy
+    member, and `has_texts` is None if none is a text. Numba then compiles no code for those.
     """
     for row in range(first, stop):
         if row + 1 < stop:
             prefetch(addresses[row + 1], min(sizes[row + 1], _PREFETCHED_BYTES))
         clear(pieces, row)
-        if not (
-            _sample(addresses[row], sizes[row], table, names, slots, dtypes, pieces, row)
-            and _fill_from_stand_ins(addresses[row], sizes[row], table, stand_ins, pieces, row)
-            and fill_absent(absent, pieces, row)
-        ):
+        fits = _sample(addresses[row], sizes[row], table, names, slots, dtypes, has_texts, stand_ins, pieces, row)
+        if not (fits and fill_absent(absent, pieces, row)):
             return row
     return stop
 

@@ -153,7 +153,8 @@ class TarSampleFormat(NamedFormat):
         from blobflow.readers.formats.parsing.pieces import KernelParser
         from blobflow.readers.formats.tar import sample_kernels as kernels
 
-        modes = {"cls": kernels.CLS, "txt": kernels.TXT, "npy": kernels.NPY, "": kernels.BYTES}
+        by_name = {"cls": kernels.CLS, "txt": kernels.TXT, "npy": kernels.NPY, "": kernels.BYTES}
+        modes = [by_name[_decode_mode(field)] for field in fields]
         descriptions = np.frombuffer("".join(f"{field.dtype.str:3.3}" for field in fields).encode(), np.uint8)
         stand_ins = [
             (column, name.encode(errors="surrogateescape"))
@@ -165,14 +166,8 @@ class TarSampleFormat(NamedFormat):
         )
         for row, (column, name) in zip(table, stand_ins, strict=True):
             row[: kernels.LETTERS + len(name)] = column, len(name), *name
-        return KernelParser(
-            self,
-            fields,
-            kernels.locate,
-            descriptions.reshape(-1, 3),
-            table,
-            modes=[modes[_decode_mode(field)] for field in fields],
-        )
+        dtypes = descriptions.reshape(-1, 3) if kernels.NPY in modes else None
+        return KernelParser(self, fields, kernels.locate, dtypes, kernels.TXT in modes or None, table, modes=modes)
 
 
 def checked_sample(record: bytes) -> bytes:

@@ -11,6 +11,7 @@ from blobflow.readers.formats.parsing.piece_kernels import (
     FLOAT_LIST,
     FLOATS,
     INT64_LIST,
+    INTEGER,
     INTEGER_LIST,
     INTEGERS,
     ITEMSIZE,
@@ -44,29 +45,17 @@ RAW_NUMBERS, MAY_BE_PART = 1, 2
 
 
 @inlined
-def _count_integers(data: Any, at: int, end: int, table: Any, column: int) -> int:
-    """Counts the packed varints from `at` up to `end`. Returns -1 if one is malformed or overflows the field."""
-    count = 0
-    while at < end:
-        value, at = varint(data, at, end)
-        if at < 0 or not holds(table, column, value):
-            return -1
-        count += 1
-    return count
-
-
-@inlined
 def _values(data: Any, at: int, end: int, table: Any, column: int) -> tuple[int, int, int]:
     """Checks the serialized Feature from `at` up to `end` against the field in `table[column]`.
 
-    Returns the encoding of its values, their offset and their number. They run on to `end`. The encoding is MISSING if
-    the Feature is malformed or the field cannot hold its values.
+    Returns the encoding of its values, their offset (for an INTEGER, its value) and their number. They run on to `end`.
+    The encoding is MISSING if the Feature is malformed or the field cannot hold its values.
     """
     which, wire, start, at = field(data, at, end)
     if at != end or wire != BYTES:
         return MISSING, 0, 0
     kind, itemsize = table[column, KIND], table[column, ITEMSIZE]
-    at, count, runs, packed, value = start, 0, 0, 0, 0
+    at, count, runs, packed, value, integer = start, 0, 0, 0, 0, 0
     while at < end:
         before = at
         number, wire, value, at = field(data, at, end)
@@ -74,20 +63,22 @@ def _values(data: Any, at: int, end: int, table: Any, column: int) -> tuple[int,
             return MISSING, 0, 0
         runs, packed = runs + 1, packed + (wire == BYTES)
         if which == INT64_LIST and wire == BYTES:
-            more = _count_integers(data, value, at, table, column)
-            if more < 0:
-                return MISSING, 0, 0
-            count += more
+            inner = value
+            while inner < at:
+                value, inner = varint(data, inner, at)
+                if inner < 0 or not holds(table, column, value):
+                    return MISSING, 0, 0
+                count, integer = count + 1, value
         elif (
             (which == INT64_LIST and wire == VARINT and holds(table, column, value))
             or (which == BYTES_LIST and wire == BYTES)
             or (which == FLOAT_LIST and (wire == BYTES or wire == FIXED32 and at - before == 5))
         ):
-            count += 1
+            count, integer = count + 1, value
         else:
             return MISSING, 0, 0
     if which == INT64_LIST and (kind == INTEGERS or kind == OCTETS):
-        return INTEGER_LIST, start, count
+        return (INTEGER, integer, 1) if count == 1 else (INTEGER_LIST, start, count)
     if which == BYTES_LIST and kind == STRINGS:
         return (STRING, value, 1) if count == 1 else (STRING_LIST, start, count)
     if which == FLOAT_LIST and kind == FLOATS and not packed:
@@ -101,7 +92,8 @@ def _values(data: Any, at: int, end: int, table: Any, column: int) -> tuple[int,
 @inlined
 def _feature(data: Any, address: int, at: int, end: int, table: Any, pieces: Any, row: int, column: int) -> bool:
     encoding, start, count = _values(data, at, end, table, column)
-    return encoding != MISSING and note_list(table, pieces, row, column, address + start, end - start, encoding, count)
+    place = start if encoding == INTEGER else address + start
+    return encoding != MISSING and note_list(table, pieces, row, column, place, end - start, encoding, count)
 
 
 @inlined
@@ -157,7 +149,7 @@ def _feature_lists(address: int, size: int, table: Any, names: Any, slots: Any, 
 
 
 @inlined
-def _example(address: int, size: int, table: Any, names: Any, slots: Any, pieces: Any, row: int) -> bool:
+def _example(address: int, size: int, table: Any, names: Any, slots: Any, lists: Any, pieces: Any, row: int) -> bool:
     """Fills `pieces[row]` from one serialized Example. Returns False if it is malformed or a feature does not fit."""
     data, outer, has_lists = array_at(address, size, np.uint8), 0, False
     while outer < size:
@@ -174,16 +166,28 @@ def _example(address: int, size: int, table: Any, names: Any, slots: Any, pieces
                 pieces[row, column, ENCODING] = MISSING
             elif column >= 0 and not _feature(data, address, feature, feature_end, table, pieces, row, column):
                 return False
-    return not has_lists or _feature_lists(address, size, table, names, slots, pieces, row)
+    if lists is not None and has_lists:
+        return _feature_lists(address, size, table, names, slots, pieces, row)
+    return not has_lists
 
 
 @jit
 def locate(
-    addresses: Any, sizes: Any, table: Any, names: Any, slots: Any, absent: Any, pieces: Any, first: int, stop: int
+    lists: Any,
+    addresses: Any,
+    sizes: Any,
+    table: Any,
+    names: Any,
+    slots: Any,
+    absent: Any,
+    pieces: Any,
+    first: int,
+    stop: int,
 ) -> int:
     """Verifies the records from `first` up to `stop`, and fills their `pieces` (see `parsing/pieces.py`).
 
-    Returns the first row that it refuses, which Python then reads or reports, or `stop`.
+    Returns the first row that it refuses, which Python then reads or reports, or `stop`. If `lists` is None, it
+    refuses records with feature lists, and Numba compiles no code for those.
     """
     verified = first
     for row in range(first, stop):
@@ -192,7 +196,7 @@ def locate(
         clear(pieces, row)
         if not (
             row < verified
-            and _example(addresses[row] + HEAD, sizes[row] - FRAME, table, names, slots, pieces, row)
+            and _example(addresses[row] + HEAD, sizes[row] - FRAME, table, names, slots, lists, pieces, row)
             and fill_absent(absent, pieces, row)
         ):
             return row

@@ -93,13 +93,16 @@ class ExampleFormat(OptionalListFormat):
         self._numeric: set[str] = set()
         self._sequences: set[str] = set()
         self._uneven: set[str] = set()
+        self._has_lists = False  # whether any record that Python has read is a SequenceExample
 
     def members(self, record: bytes) -> Mapping[str, Any]:
         payload = payload_of(record)
         try:
-            return _Features(Example.FromString(payload))
+            example = Example.FromString(payload)
         except DecodeError:
             raise DataError(f"the record's {len(payload)} bytes are not a tf.train.Example", RAW_HINT) from None
+        self._has_lists |= example.HasField("feature_lists")
+        return _Features(example)
 
     def unfilled(self, members: Any) -> Collection[str]:
         names: set[str] = members.unfilled
@@ -230,7 +233,7 @@ class ExampleFormat(OptionalListFormat):
             | kernels.MAY_BE_PART * field.name.endswith(_PARTS)
             for field in fields
         ]
-        return KernelParser(self, fields, kernels.locate, modes=modes)
+        return KernelParser(self, fields, lambda *given: kernels.locate(self._has_lists or None, *given), modes=modes)
 
 
 def _raw_numbers(strings: Collection[bytes], field: Field) -> Array:

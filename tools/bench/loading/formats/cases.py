@@ -55,7 +55,7 @@ def cases(folder: Path, s: Sizes) -> Iterator[tuple[str, Callable[[], Case]]]:
         yield f"Datums, {form}", partial(_datums, folder / "datums.lmdb", form, s)
     for form in ("floats", "integers", "ragged integers", "strings", "floats, gzip", "JPEG"):
         yield f"TFRecord, {form}", partial(_examples, folder / "a.tfrecord", form, s)
-    for form in ("npy", "txt", "npy, gzip", "PNG"):
+    for form in ("npy", "txt", "npy, gzip", "PNG", "JPEG"):
         yield f"tar, {form}", partial(_tar, folder / "a.tar", form, s)
     for form in ("npy", "npz", "compressed npz", "dict", "dict of strided arrays", "dict of lists", "object"):
         yield form, partial(_arrays, folder, form, s)
@@ -168,10 +168,10 @@ def _packed(path: Path, form: str) -> Path:
 
 
 def _tar(path: Path, form: str, s: Sizes) -> Case:
-    extension, rows = form[:3].lower(), _rows(s._replace(records=s.records // 2), np.float32)
-    files = _images(s, form) if form == "PNG" else [b" ".join(_words(x)) if form == "txt" else as_npy(x) for x in rows]
+    extension, image = form[:3].lower().replace("jpe", "jpg"), "decode" if form.isupper() else None
+    rows = _rows(s._replace(records=s.records // 2), np.float32)
+    files = _images(s, form) if image else [b" ".join(_words(x)) if form == "txt" else as_npy(x) for x in rows]
     write_samples(path, extension, files)
-    image = "decode" if form == "PNG" else None
     dali = partial(peers.dali, len(files), "webdataset", image, paths=str(path), ext=[extension, "cls"])
     others = {"tarfile": partial(peers.members, path)} if "gzip" in form else {"DALI, as bytes": dali}
     return Case(_packed(path, form), len(files), others, {"image": image}, "gzip" in form)
