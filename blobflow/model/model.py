@@ -236,6 +236,7 @@ class Model:
             is_alike = len(feeds) == len(inputs) and type(fetch) is type(last_fetch) and fetch == last_fetch
             if is_alike and (results := run([*map(feeds.get, inputs)])):
                 return {names[0]: results[0]} if len(names) == 1 else dict(zip(names, results, strict=True))
+            self._shortcut = None
         return self._run(feeds, lod, fetch, False)
 
     def __call__(

@@ -12,6 +12,7 @@ from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.ir.dims import MAX_ELEMENTS, check_rank, check_size, conflict, product, show
 from blobflow.runtime.ir.spec import SMALL, DType, Spec
+from blobflow.runtime.ir.symbolic import is_symbolic
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.memory.blobs import freeze
 from blobflow.runtime.op.arguments import arg
@@ -104,7 +105,7 @@ class ConstantFill(Fill):
             (np.array(self.value or 0).astype(self.filled_dtype()).item(),) if value is None else value.value or (None,)
         )
         count = elements(y)
-        return y.but(value=(number,) * count) if count <= SMALL and number is not None else y
+        return y.but(value=(number,) * count) if not is_symbolic(count) and count <= SMALL and number is not None else y
 
     def run(self, x: Array | None = None, value: Array | None = None) -> Any:
         if value is not None:

@@ -166,8 +166,9 @@ class Program(Interpreter):
     def _execute(self, env: Env, context: Context) -> None:
         cursor: _Cursor | None = self._first
         while cursor is not None:
-            segment = self._run_segment(cursor, env, context)
-            self.last_steps = segment.code.steps if cursor is self._first and segment.following is None else ()
+            recent, segment = cursor.recent, self._run_segment(cursor, env, context)
+            lasts = segment is recent or not segment.is_bound  # a shortcut for changing shapes would only miss
+            self.last_steps = segment.code.steps if lasts and cursor is self._first and not segment.following else ()
             cursor = segment.following
 
     def _run_segment(self, cursor: _Cursor, env: Env, context: Context) -> _Segment:

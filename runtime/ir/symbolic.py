@@ -30,13 +30,14 @@ class SizeScope:
 
     def symbol(self, hint: int) -> Any:
         self._symbols.append(len(self._hints))
-        self._least[len(self._hints)] = 2
-        size = self.atom(f"given[{len(self._symbols) - 1}]", hint)
+        size = self.atom(f"given[{len(self._symbols) - 1}]", hint, least=2)
         self._guards[f"a{self._symbols[-1]} >= 2"] = None
         return size
 
-    def atom(self, source: str, hint: int) -> Any:
+    def atom(self, source: str, hint: int, least: int | None = None) -> Any:
         if source not in self._atoms:
+            if least is not None:
+                self._least[len(self._hints)] = least
             self._atoms[source] = len(self._hints)
             self._hints.append(hint)
         return SymbolicSize(self, {(self._atoms[source],): 1}, hint)
@@ -120,6 +121,15 @@ def _extreme(choose: Callable[[int, int], int], a: Any, b: Any) -> Any:
         return a if hint_of(a) == hint else b
     scope = (a if type(a) is SymbolicSize else b).scope
     return scope.atom(f"{choose.__name__}({source_of(terms_of(a))}, {source_of(terms_of(b))})", hint)
+
+
+def never_one(size: Any) -> Any:
+    """The same size, but it compares as if it were at least 2, with no guard. It is for the length of an axis that is
+    never broadcast, since the code for a longer axis is then right for a length of 1 too.
+    """
+    if type(size) is not SymbolicSize:
+        return size
+    return size.scope.atom(f"+({source_of(size.terms)})", max(size.hint, 2), least=2)
 
 
 def ceil_div(count: Any, size: Any) -> Any:

@@ -31,13 +31,20 @@ class BufferPool:
 
     Before the pool allocates, it frees idle blocks down to `max_idle_bytes`, so it never holds more than that above
     the peak of what was in use. Beyond that limit it keeps only blocks that it is still reusing, so requests of one
-    size allocate nothing in the steady state, however large they are.
+    size allocate nothing in the steady state, however large they are. An array may get a block of up to `slack`
+    times the capacity that it needs.
     """
 
     def __init__(
-        self, allocate: Callable[[int], Array], spare: int, least_bytes: int = 0, max_idle_bytes: float = math.inf
+        self,
+        allocate: Callable[[int], Array],
+        spare: int,
+        least_bytes: int = 0,
+        max_idle_bytes: float = math.inf,
+        slack: int = 1,
     ) -> None:
         self._allocate, self._least_bytes, self._max_idle_bytes = allocate, least_bytes, max_idle_bytes
+        self._slack = slack
         self._free: deque[_IdleBlock] = deque(maxlen=spare)
         self._requests = 0
         self._taking = new_lock()  # returning takes no lock, since the collector may do it at any moment
@@ -52,7 +59,7 @@ class BufferPool:
         block = self._reuse(capacity) or self._fresh(capacity)
         # NumPy makes this array the base of every view of it, because its own base is not an array.
         flat = np.frombuffer(block, dtype, count)
-        weakref.finalize(flat, _give_back, weakref.ref(self), capacity, block)
+        weakref.finalize(flat, _give_back, weakref.ref(self), block)
         return flat.reshape(shape)
 
     def _reuse(self, capacity: int) -> memoryview | None:
@@ -62,7 +69,7 @@ class BufferPool:
                 self._trim(idle_since=self._requests - _REQUESTS_PER_SWEEP)
             for _ in range(len(self._free)):
                 block = self._free.pop()  # the latest is the likeliest to be in the cache
-                if block.capacity == capacity:
+                if capacity <= block.capacity <= self._slack * capacity:
                     return block.memory
                 self._free.appendleft(block)
         return None
@@ -86,9 +93,9 @@ class BufferPool:
         return raw.data[start : start + capacity]
 
 
-def _give_back(owner: "weakref.ref[BufferPool]", capacity: int, block: memoryview) -> None:
+def _give_back(owner: "weakref.ref[BufferPool]", block: memoryview) -> None:
     if pool := owner():
-        pool._free.append(_IdleBlock(capacity, block, pool._requests))
+        pool._free.append(_IdleBlock(len(block), block, pool._requests))
 
 
 def host_bytes(size: int) -> Array:

@@ -124,7 +124,9 @@ def plan_loop_nest(fusion: Fusion, scalars: Sequence[int], reduced: Sequence[boo
     is_swept = tuple(_is_swept(view, reduced) for view in views)
     busy = [kind for kind, is_it in zip(access, is_swept, strict=True) if is_it or not any(reduced)]
     lanes = 1 if columns == 1 or (_STRIDED in busy and cost < 8) else LANES
-    if lanes > 1 and any(reduced) and columns >= 8 * LANES and max(access) <= _CONTIGUOUS:
+    # Further lanes change no sum that one vector holds, nor any that is not across lanes. So those need no guard.
+    is_long = (is_symbolic(columns) or columns > LANES) if reduced[vector] else hint_of(columns) >= 8 * LANES
+    if lanes > 1 and any(reduced) and is_long and max(access) <= _CONTIGUOUS:
         lanes *= 4 if cost <= 2 and columns >= 32 * LANES else 2  # to hide the latency of the additions
     elif (
         lanes > 1
@@ -143,13 +145,13 @@ def plan_loop_nest(fusion: Fusion, scalars: Sequence[int], reduced: Sequence[boo
         item_columns = larger(_ITEM_ELEMENTS // depth // lanes, 1) * lanes
     item_rows = larger(_ITEM_ELEMENTS // (smaller(item_columns, columns) * depth), 1)
     item_rows = _TILE if _TRANSPOSED in access else item_rows
-    terms = depth * (columns if reduced[vector] else lanes)
+    terms = depth * (ceil_div(columns, lanes) if reduced[vector] else 1)  # in one lane
     variant = _Variant(
         fusion,
         lanes,
         len(swept),
         reduced[vector],
-        any(step.name == "sum" for step in fusion.steps) and terms > _LONGEST_FLOAT32_SUM * lanes,
+        any(step.name == "sum" for step in fusion.steps) and terms > _LONGEST_FLOAT32_SUM,
         tuple(access),
         is_swept,
     )

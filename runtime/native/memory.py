@@ -11,13 +11,16 @@ from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.memory.buffer_pool import POOLED_BYTES, BufferPool, host_bytes
 
+_SLACK = 16  # so that results of changing sizes reuse the memory of the largest
+
 
 class Memory:
     """What the launches of one program share."""
 
     def __init__(self) -> None:
         self.arenas: list[Array] = []  # for intermediate values; those that no run is using
-        self.pools = defaultdict[Hashable, BufferPool](partial(BufferPool, host_bytes, 1, POOLED_BYTES))  # for results
+        new_pool = partial(BufferPool, host_bytes, 1, POOLED_BYTES, slack=_SLACK)
+        self.pools = defaultdict[Hashable, BufferPool](new_pool)  # for results
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:

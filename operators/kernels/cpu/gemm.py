@@ -25,7 +25,7 @@ from blobflow.operators.kernels.cpu.microkernel import (
 )
 from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.ir.spec import DType
-from blobflow.runtime.ir.symbolic import ceil_div, hint_of, is_symbolic, larger, smaller
+from blobflow.runtime.ir.symbolic import ceil_div, hint_of, is_symbolic, larger, never_one, smaller
 from blobflow.runtime.jit.emitter import (
     FLOAT32,
     INT32,
@@ -75,7 +75,7 @@ def pack(b: Tensor, storage: DType = FLOAT32) -> Tensor:
         raise Untraceable
     width = panel_width(b.shape[-1], STORAGES[storage])
     is_paired = storage == BFLOAT16
-    shape = (*b.shape[:-2], ceil_div(b.shape[-1], width), ceil_div(b.shape[-2], 1 + is_paired), width)
+    shape = (*b.shape[:-2], never_one(ceil_div(b.shape[-1], width)), ceil_div(b.shape[-2], 1 + is_paired), width)
     panels = b.tracer.node(KERNEL, (b,), _Pack(), shape, INT32 if is_paired else FLOAT32)
     if storage == np.uint8:
         *lower, quads = (panels[..., i::4, :].astype(INT32) for i in range(4))
@@ -236,22 +236,16 @@ class _Gemm(Producer):
         rows = math.prod(a.shape[batch : batch + row_axes])
         tile = tile_for(rows, width, STORAGES[a.dtype], has_table=len(a.shape) > batch + row_axes + 1)
 
-        # The choices that follow only share out the work, so examples of the sizes may make them.
-        wanted = ceil_div(8 * threads, hint_of(math.prod(samples)))  # items that balance the load
-        # Split by rows, every core reads all of B. Split by panels, they read each other's parts of A and the result.
         columns = epilogue.views[0].shape[-1]
-        exchanged = hint_of(rows) * (hint_of(a.shape[-1]) + hint_of(columns) // threads)
-        by_panel = hint_of(steps) * hint_of(columns) > _TRANSFER_COST * exchanged or hint_of(rows) < 12 * threads
-        item_panels = max(1, _CACHED_BYTES // (4 * width * hint_of(steps)))
-        item_panels = min(item_panels, ceil_div(hint_of(count), wanted if by_panel else 1))
-        most_tiles = (_MAX_ROWS if min(item_panels, hint_of(count)) == 1 else _ROWS_IN_L1) // tile.rows
-        least_blocks, tiles = ceil_div(wanted, ceil_div(hint_of(count), item_panels)), ceil_div(rows, tile.rows)
-        blocks = larger(ceil_div(tiles, most_tiles), smaller(least_blocks, ceil_div(tiles, 4)))
-        if not (by_panel and hint_of(count) >= threads):
-            blocks = smaller(ceil_div(blocks, threads) * threads, tiles)
+        # Split by rows, every core reads all of B. Split by panels, they read each other's parts of A and the result.
+        exchanged = rows * (hint_of(a.shape[-1]) + hint_of(columns) // threads)
+        margin = larger(hint_of(steps) * hint_of(columns) - _TRANSFER_COST * exchanged, 12 * threads - rows)
+        by_panel = smaller(larger(margin, 0), 1)  # 0 or 1, with no guard on the number of rows
+        splits = (_split(way, math.prod(samples), rows, count, width * steps, tile) for way in (False, True))
+        item_rows, item_panels, blocks, panel_blocks = (x + by_panel * (y - x) for x, y in zip(*splits, strict=True))
         arguments = _Arguments(
             *(a, panels, epilogue.arguments, rows, columns, ceil_div(steps, ceil_div(steps, _MAX_STEPS))),
-            *(most_tiles * tile.rows, item_panels, blocks, ceil_div(count, item_panels), int(by_panel)),
+            *(item_rows, item_panels, blocks, panel_blocks, by_panel),
         )
         is_chunked = is_symbolic(steps) or steps > _MAX_STEPS
         is_masked = LANES == 16 and (is_symbolic(columns) or columns % width != 0)  # masks are slow before AVX-512
@@ -259,6 +253,22 @@ class _Gemm(Producer):
         items = rows if is_banded else math.prod(samples) * blocks * arguments.panel_blocks
         work = math.prod(samples) * (rows + 4) * count * width * (steps + epilogue.work)
         return Task(_multiply, variant, arguments, items, work)
+
+
+def _split(by_panel: bool, samples: int, rows: int, panels: int, panel_size: int, tile: Tile) -> Sizes:
+    """Returns an item's most rows and its panels, and the numbers of blocks of rows and of panels.
+
+    They only share out the work, so examples of the sizes may choose them.
+    """
+    threads, count = thread_pool().threads, hint_of(panels)
+    wanted = ceil_div(8 * threads, hint_of(samples))  # items that balance the load
+    item_panels = min(max(1, _CACHED_BYTES // (4 * hint_of(panel_size))), ceil_div(count, wanted if by_panel else 1))
+    most_tiles = (_MAX_ROWS if item_panels == 1 else _ROWS_IN_L1) // tile.rows
+    least_blocks, tiles = ceil_div(wanted, ceil_div(count, item_panels)), ceil_div(rows, tile.rows)
+    blocks = larger(ceil_div(tiles, most_tiles), smaller(least_blocks, ceil_div(tiles, 4)))
+    if not (by_panel and count >= threads):
+        blocks = smaller(ceil_div(blocks, threads) * threads, tiles)
+    return most_tiles * tile.rows, item_panels, blocks, ceil_div(panels, item_panels)
 
 
 def _at_least_one(view: View, start: int, stop: int) -> tuple[list[View], int]:

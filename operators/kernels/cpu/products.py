@@ -33,7 +33,7 @@ def matmul(a: Any, b: Any) -> Tensor:
         return cast(Tensor, _sums(left, right).astype(FLOAT32) * (left.scale * right.scale))
     if b.ndim == 2:
         rows = math.prod(a.shape[:-1])
-        if rows <= LANES // 2 and b.shape[1] >= 4 * LANES and not b.tracer.is_invariant(b):
+        if not b.tracer.is_invariant(b) and rows <= LANES // 2 and b.shape[1] >= 4 * LANES:
             # Packing B would take longer than the product. One row needs no GEMM, and else the two change places.
             if rows == 1 and a.dtype == b.dtype == FLOAT32:
                 return cast(Tensor, (a.reshape(-1, 1) * b).sum(0).reshape(*a.shape[:-1], -1))

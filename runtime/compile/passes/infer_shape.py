@@ -65,7 +65,8 @@ def _with_values(node: Node, inputs: Sequence[Spec], outputs: list[Spec]) -> lis
     unknown = [spec if spec.value is None or port.host else spec.but(value=None) for port, spec in ports]
     if not op.pure or op.contextual or any(spec.value is None for spec in inputs):
         return unknown
-    if not all(s.is_small and s.dtype != STRING for s in outputs):
+    # Listing the elements of a tensor of symbolic size would tie the compiled code to that size.
+    if not all(not has_symbols(s.shape) and s.is_small and s.dtype != STRING for s in outputs):
         return unknown
     sized = any(has_symbols(spec.value) for spec in inputs)
     if sized and not op.rearranges:

@@ -113,6 +113,18 @@ def test_new_shapes_are_only_bound_and_give_the_bits_of_a_first_run(ops, shape, 
         assert_close(got[n], results(ops, WEIGHTS | normal(x=shape(n)), optimize=False))
 
 
+@pytest.mark.parametrize("first", [20, 150])
+def test_one_family_serves_short_and_long_sequences(first, compilations, launches):
+    lengths = [first, first + 1, 9, 16, 17, 63, 64, 65, 127, 128, 129, 300]
+    with bf.Workspace() as ws:
+        run_in(ws, net(), WEIGHTS, None)
+        compilations.clear()
+        got = [run_in(ws, net(*ATTENTION), normal(x=(1, n, 32)), ["y"]) for n in lengths]
+    assert len(compilations) == 2 and not launches.declined
+    for n, result in zip(lengths, got, strict=True):
+        np.testing.assert_equal(result, results(ATTENTION, WEIGHTS | normal(x=(1, n, 32))))
+
+
 def test_a_shape_that_does_not_fit_is_reported_with_its_own_sizes():
     source = net(op("Tanh", "a", "t"), op("Add", "t b", "y"), op("Gather", "y ids", "y"))
     with bf.Workspace() as ws:

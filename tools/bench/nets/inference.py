@@ -152,6 +152,7 @@ def n9(settings: Settings) -> Iterator[Figure]:
     models = [(model, model.length) for model in zoo.find(settings, with_caffe2=False) if model.length]
     if not models:
         raise Skip("no model has a free length or width (see --paddle-models)")
+    peak = isolated(peak_flops, default_threads(), settings.seconds / 6)
     for model, usual in models:
         lengths = new_lengths(usual, round(_SHAPES_A_SECOND * settings.seconds), model.multiple)
         measure = partial(_at_new_shapes, lengths)
@@ -159,6 +160,10 @@ def n9(settings: Settings) -> Iterator[Figure]:
         first = comparison.peer(Trial(OPENVINO, model)), comparison.ours(Trial(BLOBFLOW, model))
         peer, ours = comparison.in_turns(first, _TURNS_AT_NEW_SHAPES)
         yield from (peer, ours, against(ours, [peer], _NEW_SHAPE_RATIO))
+        if peer.value and model.inputs[0].free_axes[1:] == [1]:  # a sequence, whose FLOPs grow with its length
+            flops = isolated(model.flops) * statistics.fmean(lengths[engines.WARM_UP_SHAPES :]) / usual
+            share = _NEW_SHAPE_RATIO * flops / (peer.value / 1000) / peak
+            yield Figure("N9", f"{model.name}: share of the float32 peak that the target needs", 100 * share, "%")
         if ours.value and (repeated := statistics.median(comparison.repeated)):
             yield Figure("N9", f"{model.name}, the same shapes repeated: {BLOBFLOW}", repeated, "ms")
             what = f"{model.name}: time at new shapes over repeated ones"
