@@ -32,6 +32,7 @@ from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.runtime.system.urls import given_urls
 from blobflow.runtime.threads.forks import new_lock
 
+_INTEGERS = int, np.integer
 _CACHED_NETS = 128
 _CACHED_NET_BYTES = 1 << 24  # a larger net embeds weights and is run only once, so it is not cached
 
@@ -85,7 +86,7 @@ class Workspace:
         sealed: bool = False,
     ) -> None:
         self.device = None if device is None else get_device(device_name(device)).name
-        if not isinstance(seed, int | np.integer) or seed < 0:
+        if not isinstance(seed, _INTEGERS) or seed < 0:
             raise NetError(f"seed must be a whole number from 0, not {seed!r}")
         allow_write = [allow_write] if isinstance(allow_write, str | os.PathLike) else allow_write
         writable = tuple(Path(path).absolute() for path in allow_write)
@@ -161,7 +162,7 @@ class Workspace:
         >>> bf.Workspace().run(net, fetch=["y"])
         {'y': array([0., 2.], dtype=float32)}
         """
-        if not isinstance(iterations, int | np.integer) or iterations < 0:
+        if not isinstance(iterations, _INTEGERS) or iterations < 0:
             raise NetError(f"iterations must be a whole number from 0, not {iterations!r}", "blobs are given with feed")
         names = None if fetch is None else [fetch] if isinstance(fetch, str) else list(fetch)
         if isinstance(net_or_plan, PlanDef):

@@ -1,5 +1,6 @@
 """Learning rate schedules."""
 
+import math
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -103,7 +104,7 @@ class LearningRate(Caffe2Operator):
     def run(self, iteration: Array) -> Any:
         i = iteration_in(iteration)
         rate = np.float32(self.base_lr * self._factor(i))
-        if not np.isfinite(rate):
+        if not math.isfinite(rate):
             raise DataError(f'policy "{self.policy}" gives the rate {rate} at iteration {i}')
         last = vars(self).get("_last")  # returning the same array again saves a GPU an upload
         if last is None or last.tobytes() != rate.tobytes():

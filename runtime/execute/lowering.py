@@ -28,10 +28,11 @@ def lower(graph: Graph, block: Block, cache: WeightCache) -> list[tuple[Call | N
         (c, _step(graph, block, cache, c)) for c in block.calls if c.key is None
     ]
     seen: set[int] = set()
+    kept = {*block.live_out, *graph.inputs.values()}  # dropping an input frees nothing, since its blob holds it too
     for call, step in reversed(steps):
         assert call is not None
         values = dict.fromkeys((*call.inputs, *call.outputs))
-        step.frees = [value for value in values if value not in seen and value not in block.live_out]
+        step.frees = [value for value in values if value not in seen and value not in kept]
         seen.update(values)
     if keyed := [(call, _step(graph, block, cache, call)) for call in block.calls if call.key is not None]:
         wanted = [value for call, _ in keyed for value in call.outputs if value in seen or value in block.live_out]

@@ -117,7 +117,7 @@ class AdamCorrection(AdamRule):
         return Spec(())
 
     def run(self, iteration: Array) -> Any:
-        return self.xp.full((), self.correction(iteration)[0], np.float64)
+        return self.xp.asarray(self.correction(iteration)[0], np.float64)
 
 
 class CorrectedAdam(AdamRule):
