@@ -108,7 +108,7 @@ def multiply_tile(
     for step in loop(0, steps):
         offset, start = offset_of(step), packed + (row_of_b(step) if row_of_b else step * (vectors * VECTOR_BYTES))
         weights = [load(start, dtype, LANES, offset=i * VECTOR_BYTES) for i in range(vectors)]
-        if ahead is not None and vectors > 1:  # the narrowest tile is bound by its loads
+        if ahead is not None and min(vectors, len(rows)) > 1:  # a thinner tile is bound by its loads
             prefetch(ahead, 2, step * 64)
         for row, totals in zip(rows, sums, strict=True):
             element = load(row, dtype, offset=offset).splat(LANES)
