@@ -11,7 +11,7 @@ import blobflow as bf
 from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import parameters
 from blobflow.runtime.op.registry import find
-from blobflow.streaming.preprocessing import KEYWORDS
+from blobflow.streaming.nets.preprocessing import KEYWORDS
 
 FUNCTIONS = ["stream", "load", "write_db", "infer", "add_gradients", "add_optimizer", "extract_model"]
 FUNCTIONS += ["load_net", "load_plan", "save_net", "arg", "register"]

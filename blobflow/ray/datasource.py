@@ -17,7 +17,7 @@ from blobflow.proto.io import net_from
 from blobflow.ray.tasks import SkipCollector, StreamSpec, block_of, read, readers_of
 from blobflow.readers.batch import Skipped
 from blobflow.runtime.system.urls import given_urls
-from blobflow.streaming.sources import is_net
+from blobflow.streaming.nets.sources import is_net
 from blobflow.streaming.stream import Stream, stream
 
 _REFUSED = ("device", "output", "workspace", "epochs", "last_batch", "cache", "shard", "num_shards", "shard_id")

@@ -8,7 +8,7 @@ from blobflow.readers.batch import Rows
 from blobflow.runtime.compile.passes.dataflow import exclusive_values
 from blobflow.runtime.devices import CPU, Gpu, get_device, hand_out, hand_out_on
 from blobflow.runtime.ir.values import Checked, Value
-from blobflow.streaming.nets import ROW_FIELDS, valid_in_all
+from blobflow.streaming.nets.prepare import ROW_FIELDS, valid_in_all
 from blobflow.streaming.outputs import converter, decoded
 from blobflow.workspace.pipeline import Pipeline
 

@@ -17,7 +17,7 @@ from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.batch_builder import BatchBuilder
 from blobflow.streaming.bypass import Bypass, before_renaming
 from blobflow.streaming.dataloader_workers import ForkedLoops, current_worker
-from blobflow.streaming.nets import ROW_FIELDS, PreparedNet
+from blobflow.streaming.nets.prepare import ROW_FIELDS, PreparedNet
 from blobflow.streaming.sharding import Sharding
 from blobflow.workspace.pipeline import Pipeline
 

@@ -14,11 +14,11 @@ from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.dataloader_workers import pool_for
 from blobflow.streaming.iteration import Stream as Stream
 from blobflow.streaming.mixing import Mix
-from blobflow.streaming.nets import StreamOptions, prepare
-from blobflow.streaming.padding import pad_values
-from blobflow.streaming.preprocessing import KEYWORDS
+from blobflow.streaming.nets.padding import pad_values
+from blobflow.streaming.nets.prepare import StreamOptions, prepare
+from blobflow.streaming.nets.preprocessing import KEYWORDS
+from blobflow.streaming.nets.sources import FieldLike
 from blobflow.streaming.sharding import Unstated, check_shard
-from blobflow.streaming.sources import FieldLike
 
 # Hints for users who pass DataLoader's keywords.
 _DATALOADER_HINTS = {

@@ -18,7 +18,7 @@ from blobflow.readers.formats.objects.store import flattened
 from blobflow.runtime.ir.spec import Field, Spec
 from blobflow.runtime.ir.values import Ragged
 from blobflow.streaming.mixing import Mix
-from blobflow.streaming.sources import FieldLike
+from blobflow.streaming.nets.sources import FieldLike
 from blobflow.streaming.stream import Stream, stream
 from blobflow.write.writer import Writer
 

@@ -26,8 +26,8 @@ from blobflow.runtime.ir.values import Array, TensorList
 from blobflow.runtime.op.declarations import declared_spec, is_nameable
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 from blobflow.runtime.transforms.sample_context import BadRecord
-from blobflow.streaming.nets import ROW_FIELDS
-from blobflow.streaming.sources import FieldLike, declaration_of
+from blobflow.streaming.nets.prepare import ROW_FIELDS
+from blobflow.streaming.nets.sources import FieldLike, declaration_of
 from blobflow.write.columns import (
     RecordBuffer,
     batch_column,

@@ -16,7 +16,8 @@ from blobflow.runtime.memory.buffer_pool import POOLED_BYTES
 from blobflow.runtime.native.launch_list import link
 from blobflow.runtime.native.memory import Memory, aligned_empty
 from blobflow.runtime.native.nodes import ARRAY, Node, ancestors
-from blobflow.runtime.native.scheduling import Scheduler
+from blobflow.runtime.native.scheduling.scheduler import Scheduler
+from blobflow.runtime.native.scheduling.tiling import tile
 from blobflow.runtime.native.tasks import leaves
 from blobflow.runtime.native.thread_pool import (
     DONE,
@@ -26,7 +27,6 @@ from blobflow.runtime.native.thread_pool import (
     pause_at,
     thread_pool,
 )
-from blobflow.runtime.native.tiling import tile
 from blobflow.runtime.native.views import Buffer, Sizes, View, inverse
 
 

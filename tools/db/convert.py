@@ -20,8 +20,8 @@ from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.op.declarations import is_nameable
 from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.runtime.workspace import Workspace
-from blobflow.streaming.nets import ROW_FIELDS, StreamOptions, prepare
-from blobflow.streaming.sources import is_net
+from blobflow.streaming.nets.prepare import ROW_FIELDS, StreamOptions, prepare
+from blobflow.streaming.nets.sources import is_net
 from blobflow.streaming.stream import Stream, stream
 from blobflow.tools.db.checksums import Problem, checksum_problems
 from blobflow.tools.db.opening import FieldOverrides, OpenedDataSet, bytes_at, locate, without_the_net

@@ -11,7 +11,7 @@ from blobflow.proto.tensors import STRING, dtype_name
 from blobflow.readers.formats.parsing.base import Fields
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.values import Array
-from blobflow.streaming.preprocessing import LABEL_NAMES
+from blobflow.streaming.nets.preprocessing import LABEL_NAMES
 from blobflow.tools.db.opening import FieldOverrides, OpenedDataSet, header_of, locate
 from blobflow.tools.output.tables import aligned, show_json
 from blobflow.tools.output.terminal import note, one_line, say, scaled

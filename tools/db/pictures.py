@@ -9,7 +9,7 @@ from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
-from blobflow.streaming.preprocessing import IMAGE_NAMES, LABEL_NAMES
+from blobflow.streaming.nets.preprocessing import IMAGE_NAMES, LABEL_NAMES
 from blobflow.tools.db.opening import decoded_image, header_of
 from blobflow.tools.db.sheet import shrunk
 from blobflow.tools.db.tracing import Origin

@@ -19,7 +19,7 @@ from blobflow.readers.stores.store import picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, Ragged
 from blobflow.runtime.system.urls import is_url
-from blobflow.streaming.sources import is_net
+from blobflow.streaming.nets.sources import is_net
 from blobflow.streaming.stream import Stream, stream
 from blobflow.tools.db.opening import FieldOverrides, OpenedDataSet, locate, without_the_net
 from blobflow.tools.db.pictures import as_colors, caption_of, image_in, label_in, picture_of

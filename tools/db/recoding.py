@@ -13,7 +13,7 @@ from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.tensors import string_array
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array, Checked
-from blobflow.streaming.preprocessing import image_field, is_encoded, raw_layout
+from blobflow.streaming.nets.preprocessing import image_field, is_encoded, raw_layout
 from blobflow.workspace.pipeline import set_arguments
 
 _LONGEST_JPEG_SIDE = 65_500

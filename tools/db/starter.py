@@ -11,9 +11,9 @@ from google.protobuf.message import Message
 from blobflow.proto import FieldDef, NetDef, VarDef
 from blobflow.runtime.op.declarations import field_def, is_nameable
 from blobflow.runtime.workspace import Workspace
-from blobflow.streaming.nets import ROW_FIELDS
-from blobflow.streaming.preprocessing import add_preprocessing
-from blobflow.streaming.unsigned import add_widening
+from blobflow.streaming.nets.prepare import ROW_FIELDS
+from blobflow.streaming.nets.preprocessing import add_preprocessing
+from blobflow.streaming.nets.unsigned import add_widening
 from blobflow.tools.db.opening import OpenedDataSet
 from blobflow.workspace.pipeline import set_arguments, unused_name
 

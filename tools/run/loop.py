@@ -20,7 +20,7 @@ from blobflow.runtime.execute.interpreter import look_up
 from blobflow.runtime.ir.values import Checked, LoDTensor, Ragged, TensorList, Value
 from blobflow.runtime.memory.blobs import host_copy, spec_of
 from blobflow.runtime.transforms.reading import Reading
-from blobflow.streaming.nets import valid_in_all
+from blobflow.streaming.nets.prepare import valid_in_all
 from blobflow.tools.arguments.inputs import check_spared
 from blobflow.tools.output.lines import plain
 from blobflow.tools.output.progress import progress

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime.native import bands
+from blobflow.runtime.native.scheduling import bands
 from support.native import assert_close, normal, results, run_in, use_threads
 from support.nets import net, op
 

@@ -12,8 +12,8 @@ from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Checked
 from blobflow.runtime.system.urls import public_url
 from blobflow.runtime.workspace import Workspace
-from blobflow.streaming.preprocessing import LABEL_NAMES, image_field, is_encoded
-from blobflow.streaming.sources import is_net, write_net
+from blobflow.streaming.nets.preprocessing import LABEL_NAMES, image_field, is_encoded
+from blobflow.streaming.nets.sources import is_net, write_net
 from blobflow.tools.run.score.options import ScoringOptions
 from blobflow.workspace.inference import infer
 from blobflow.workspace.pipeline import Pipeline, with_arguments

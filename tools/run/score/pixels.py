@@ -13,7 +13,7 @@ from blobflow.proto.errors import NetError
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.memory.blobs import freeze
-from blobflow.streaming.preprocessing import add_preprocessing, is_encoded, pixel_statistics, raw_layout
+from blobflow.streaming.nets.preprocessing import add_preprocessing, is_encoded, pixel_statistics, raw_layout
 from blobflow.tools.run.score.data import Data
 from blobflow.tools.run.score.fitting import Fitting, InputFormat, likeliest_first
 from blobflow.tools.run.score.options import ScoringOptions

@@ -4,9 +4,9 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from blobflow.streaming.transforms.image_writer import ImageWriter
-from blobflow.streaming.transforms.python_steps import dtype_name_of
-from blobflow.streaming.transforms.rules import (
+from blobflow.streaming.nets.transforms.image_writer import ImageWriter
+from blobflow.streaming.nets.transforms.python_steps import dtype_name_of
+from blobflow.streaming.nets.transforms.rules import (
     PRESETS,
     V1,
     V2,

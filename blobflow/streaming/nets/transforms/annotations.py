@@ -14,8 +14,8 @@ from blobflow.readers.database import Database
 from blobflow.readers.formats.objects.store import Objects
 from blobflow.runtime.ir.dims import conflict
 from blobflow.runtime.ir.spec import Spec
-from blobflow.streaming.transforms.image_writer import Annotations, Pixels
-from blobflow.streaming.transforms.net_writer import NetWriter
+from blobflow.streaming.nets.transforms.image_writer import Annotations, Pixels
+from blobflow.streaming.nets.transforms.net_writer import NetWriter
 
 _PNG_DEPTH_AT = 24  # the offset of the bit depth in a PNG file
 

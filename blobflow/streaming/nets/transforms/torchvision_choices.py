@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from blobflow.streaming.transforms.image_writer import ImageWriter, Pixels, Untranslatable
-from blobflow.streaming.transforms.rules import numbers_of, require, rule, translate
+from blobflow.streaming.nets.transforms.image_writer import ImageWriter, Pixels, Untranslatable
+from blobflow.streaming.nets.transforms.rules import numbers_of, require, rule, translate
 
 _MOST_ORDERED = 3  # every order of a RandomOrder's steps is written out
 

@@ -13,7 +13,7 @@ from blobflow.proto import NetDef
 from blobflow.proto.errors import NetError, did_you_mean
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.workspace import Workspace
-from blobflow.streaming.transforms.net_writer import NetWriter
+from blobflow.streaming.nets.transforms.net_writer import NetWriter
 from blobflow.workspace.inference import infer
 
 

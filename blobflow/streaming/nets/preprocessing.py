@@ -13,13 +13,13 @@ from blobflow.proto.errors import NetError, did_you_mean
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.workspace import Workspace
-from blobflow.streaming.transforms.annotations import add_annotations
-from blobflow.streaming.transforms.annotations import is_encoded as is_encoded
-from blobflow.streaming.transforms.image_writer import Annotations, ImageWriter, Pixels
-from blobflow.streaming.transforms.net_writer import NetWriter
-from blobflow.streaming.transforms.presets import add_preset, dtype_keyword
-from blobflow.streaming.transforms.presets import pixel_statistics as pixel_statistics
-from blobflow.streaming.transforms.translation import Translated, add_transform
+from blobflow.streaming.nets.transforms.annotations import add_annotations
+from blobflow.streaming.nets.transforms.annotations import is_encoded as is_encoded
+from blobflow.streaming.nets.transforms.image_writer import Annotations, ImageWriter, Pixels
+from blobflow.streaming.nets.transforms.net_writer import NetWriter
+from blobflow.streaming.nets.transforms.presets import add_preset, dtype_keyword
+from blobflow.streaming.nets.transforms.presets import pixel_statistics as pixel_statistics
+from blobflow.streaming.nets.transforms.translation import Translated, add_transform
 
 _FIELD_KEYWORDS = ("image_field", "mask_field", "box_field")
 _DECODER_KEYWORDS = ("color", "max_pixels", "adjust_orientation")

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from blobflow.runtime.ir.symbolic import ceil_div, hint_of, is_symbolic
-from blobflow.runtime.native.bands import CACHED_BYTES, banded
+from blobflow.runtime.native.scheduling.bands import CACHED_BYTES, banded
 from blobflow.runtime.native.tasks import Job, Loop
 from blobflow.runtime.native.views import Buffer, View
 

@@ -9,7 +9,7 @@ from blobflow.proto import NetDef, OpDef
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Handle
 from blobflow.runtime.workspace import Workspace
-from blobflow.streaming.map_trial import try_out
+from blobflow.streaming.nets.map_trial import try_out
 from blobflow.workspace.pipeline import set_arguments, unused_name
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from blobflow.proto import OpDef
-from blobflow.streaming.transforms.net_writer import NetWriter
+from blobflow.streaming.nets.transforms.net_writer import NetWriter
 
 # The type that Python would hold: a PIL image, a plain tensor, or torchvision's `tv_tensors.Image`.
 PythonType: TypeAlias = Literal["pil", "tensor", "tv_image"]

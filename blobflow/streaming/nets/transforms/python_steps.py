@@ -11,7 +11,7 @@ import numpy as np
 
 from blobflow.proto.errors import DataError
 from blobflow.runtime.ir.values import Array
-from blobflow.streaming.transforms.image_writer import Annotations, Pixels, PythonType
+from blobflow.streaming.nets.transforms.image_writer import Annotations, Pixels, PythonType
 
 # Of a result with several views. `object` stands for any subclass of the others, such as a named tuple.
 STRUCTURES: dict[str, type] = {"list": list, "tuple": tuple, "dict": dict, "other": object}

@@ -9,7 +9,6 @@ import contextlib
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from blobflow.runtime.native.groups import MAX_STEPS, Group, Member, Unfusable, position_in
 from blobflow.runtime.native.nodes import (
     ASSEMBLE,
     CHECK,
@@ -22,6 +21,7 @@ from blobflow.runtime.native.nodes import (
     Recurrence,
     ancestors,
 )
+from blobflow.runtime.native.scheduling.groups import MAX_STEPS, Group, Member, Unfusable, position_in
 from blobflow.runtime.native.tasks import Job, Loop
 from blobflow.runtime.native.views import Index, View, matching_axes
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from blobflow.operators.images.base import MAX_SIDE
 from blobflow.proto.errors import NetError
-from blobflow.streaming.transforms.image_writer import ImageWriter
-from blobflow.streaming.transforms.python_steps import dtype_name_of
-from blobflow.streaming.transforms.rules import FILTERS, mode_name
+from blobflow.streaming.nets.transforms.image_writer import ImageWriter
+from blobflow.streaming.nets.transforms.python_steps import dtype_name_of
+from blobflow.streaming.nets.transforms.rules import FILTERS, mode_name
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 

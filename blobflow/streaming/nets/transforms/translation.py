@@ -13,15 +13,15 @@ from blobflow.runtime.op.base import Site
 from blobflow.runtime.op.registry import find
 
 # Importing a library's module registers its rules.
-from blobflow.streaming.transforms import (  # noqa: F401
+from blobflow.streaming.nets.transforms import (  # noqa: F401
     timm_rules,
     torchvision_choices,
     torchvision_geometry,
     torchvision_values,
 )
-from blobflow.streaming.transforms.image_writer import ImageWriter, Pixels, Untranslatable
-from blobflow.streaming.transforms.python_steps import STRUCTURES, PythonStep, PythonSteps, ResultType, name_of
-from blobflow.streaming.transforms.rules import is_v2, parts_of, require, rule_for, translate
+from blobflow.streaming.nets.transforms.image_writer import ImageWriter, Pixels, Untranslatable
+from blobflow.streaming.nets.transforms.python_steps import STRUCTURES, PythonStep, PythonSteps, ResultType, name_of
+from blobflow.streaming.nets.transforms.rules import is_v2, parts_of, require, rule_for, translate
 
 
 @dataclass(frozen=True)

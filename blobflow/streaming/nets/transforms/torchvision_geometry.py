@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
-from blobflow.streaming.transforms.image_writer import ImageWriter
-from blobflow.streaming.transforms.rules import (
+from blobflow.streaming.nets.transforms.image_writer import ImageWriter
+from blobflow.streaming.nets.transforms.rules import (
     filter_of,
     is_v2,
     levels_of,

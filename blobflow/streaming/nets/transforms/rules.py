@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from blobflow.streaming.transforms.image_writer import ImageWriter, Untranslatable
+from blobflow.streaming.nets.transforms.image_writer import ImageWriter, Untranslatable
 
 Translate: TypeAlias = Callable[[ImageWriter, Any], None]
 

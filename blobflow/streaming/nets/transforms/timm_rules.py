@@ -5,9 +5,16 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from blobflow.streaming.transforms.image_writer import ImageWriter
-from blobflow.streaming.transforms.rules import exact_type, filter_of, levels_of, require, require_policy_input, rule
-from blobflow.streaming.transforms.torchvision_values import convert, erase, pil_to_tensor, to_tensor
+from blobflow.streaming.nets.transforms.image_writer import ImageWriter
+from blobflow.streaming.nets.transforms.rules import (
+    exact_type,
+    filter_of,
+    levels_of,
+    require,
+    require_policy_input,
+    rule,
+)
+from blobflow.streaming.nets.transforms.torchvision_values import convert, erase, pil_to_tensor, to_tensor
 
 _TRANSFORMS, _POLICIES = "timm.data.transforms", "timm.data.auto_augment"
 

@@ -19,7 +19,7 @@ from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.transforms.per_sample import raise_named
 from blobflow.runtime.transforms.sample_context import BadRecord
 from blobflow.runtime.workspace import Workspace
-from blobflow.streaming.sources import FieldLike, declaration_of
+from blobflow.streaming.nets.sources import FieldLike, declaration_of
 from blobflow.workspace.pipeline import Pipeline, with_arguments
 
 _Call: TypeAlias = Callable[[int, dict[str, Any], str], Any]  # of a number for the seed, a sample and its name

@@ -22,14 +22,20 @@ from blobflow.readers.sampling.buckets import Lengths
 from blobflow.readers.stores.store import ColumnStore, NoSuchField, picked
 from blobflow.runtime.op.declarations import declared_spec
 from blobflow.runtime.workspace import Workspace
-from blobflow.streaming.lengths import bucket_arguments, computed_lengths, is_computed
-from blobflow.streaming.map_trial import declare_results
 from blobflow.streaming.mixing import Mix, MixedDatabase
+from blobflow.streaming.nets.lengths import bucket_arguments, computed_lengths, is_computed
+from blobflow.streaming.nets.map_trial import declare_results
+from blobflow.streaming.nets.padding import (
+    add_padding,
+    allow_any_length,
+    allow_any_length_from_map,
+    mask_of,
+    with_masks,
+)
+from blobflow.streaming.nets.preprocessing import Preprocessed, add_preprocessing, picture_fields
+from blobflow.streaming.nets.sources import FieldLike, GeneratedNet, declaration_of, is_net, listed_files, write_net
+from blobflow.streaming.nets.unsigned import add_widening, as_signed
 from blobflow.streaming.outputs import decoded
-from blobflow.streaming.padding import add_padding, allow_any_length, allow_any_length_from_map, mask_of, with_masks
-from blobflow.streaming.preprocessing import Preprocessed, add_preprocessing, picture_fields
-from blobflow.streaming.sources import FieldLike, GeneratedNet, declaration_of, is_net, listed_files, write_net
-from blobflow.streaming.unsigned import add_widening, as_signed
 from blobflow.workspace.inference import infer
 from blobflow.workspace.pipeline import with_arguments
 

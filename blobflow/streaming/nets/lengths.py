@@ -15,7 +15,7 @@ from blobflow.readers.sampling.selection import Selection
 from blobflow.readers.stores.store import Ids
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.workspace import Workspace
-from blobflow.streaming.map_trial import UNSHARDED
+from blobflow.streaming.nets.map_trial import UNSHARDED
 from blobflow.workspace.pipeline import Pipeline, with_arguments
 
 # Every shard, and every run, must find the same lengths.

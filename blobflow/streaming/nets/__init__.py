@@ -1,0 +1,1 @@
+"""Writes the net that a stream runs, from its source and its keywords."""
