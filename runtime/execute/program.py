@@ -127,9 +127,9 @@ class _Segment:
 
 def _native_matcher(segment: _Segment, reads: Sequence[tuple[int, bool]], env: Env) -> Callable[[Env], bool]:
     arrays = {v: held for v, by_value in reads if type(held := env[v]) is np.ndarray and not by_value}
-    if segment.block.uses_gpu or len(arrays) < 2:
-        return lambda env: False
-    from blobflow.runtime.native.launch import matcher  # LLVM is slow to load
+    if segment.block.uses_gpu or len(arrays) < 2 or all(step.label for step in segment.code.steps):
+        return lambda env: False  # LLVM is slow to load, so it is used only where a launch has loaded it
+    from blobflow.runtime.native.launch import matcher
 
     differ, pick, others = matcher([*arrays.values()]), itemgetter(*arrays), [r for r in reads if r[0] not in arrays]
     signature = _signature(others, env)
@@ -236,7 +236,7 @@ class Program(Interpreter):
             segment.runs_until_hot -= 1
             if segment.runs_until_hot == 0:
                 with gc_pause.paused_for(len(segment.block.calls)):
-                    segment.runs_until_hot, segment.code = -1, self._hot_code(segment)
+                    segment.runs_until_hot, segment.code, segment.matches = -1, self._hot_code(segment), None
 
     def _hot_code(self, segment: _Segment) -> _Code:
         if segment.captured is None:

@@ -52,7 +52,7 @@ from blobflow.runtime.jit.vector_math import BFLOAT16, bfloat16_pair
 from blobflow.runtime.native.formulas import Epilogue, EpilogueVariant, Parts, Producer
 from blobflow.runtime.native.loop_nests import transpose_tile
 from blobflow.runtime.native.nodes import KERNEL
-from blobflow.runtime.native.tasks import MOVE_WORK, Banding, Task, unravel
+from blobflow.runtime.native.tasks import MOVE_WORK, Banding, Pointer, Task, unravel
 from blobflow.runtime.native.thread_pool import thread_pool
 from blobflow.runtime.native.tracing import Tensor
 from blobflow.runtime.native.views import Sizes, View, collapsed
@@ -138,37 +138,40 @@ class _Pack(Producer):
 
 
 def _pack(frame: Value, first: Value, stop: Value, arguments: Any, variant: _PackVariant) -> None:
-    (b, panels, blocks), row_bytes = arguments, 4 * variant.width
-    together = 1 if panels.dtype == FLOAT32 else 2
+    """An item is a block of one panel's steps."""
+    b, panels, blocks = arguments
+    is_paired = panels.dtype != FLOAT32
     for item in loop(first, stop):
         *batch, panel, block = unravel(item, [*panels.shape[:-2], blocks])
         top, left = block * _PACKED_STEPS, panel * variant.width
         steps, columns = minimum(b.shape[-2] - top, _PACKED_STEPS), minimum(b.shape[-1] - left, variant.width)
-        source, target, (down, across) = (
-            b.at(*batch, top, left),
-            panels.at(*batch, panel, top // together),
-            b.strides[-2:],
-        )
-        if variant.contiguous_axis == -2:
-            staged = target if together == 1 else stack_space(_PACKED_STEPS * row_bytes)
-            transpose_tile(source, across, steps, columns, staged, variant.width, fills=True)
-            if together == 1:
-                continue
-            source, down, across = staged, row_bytes, 4
-        for step in loop(0, steps, together):
-            for column in range(0, variant.width, LANES):
-                rows = []
-                for i in range(together):
-                    start = source + minimum(step + i, steps - 1) * down + column * across
-                    mask = first_lanes(columns - column, LANES) & (step + i < steps)
-                    is_dense = variant.contiguous_axis is not None
-                    rows.append(
-                        load(start, FLOAT32, LANES, mask)
-                        if is_dense
-                        else load_strided(start, across, FLOAT32, LANES, mask)
-                    )
-                values = rows[0] if together == 1 else bfloat16_pair(*rows)
-                store(target + step // together * row_bytes, values, offset=4 * column)
+        source = Pointer(b.at(*batch, top, left), FLOAT32, (steps, columns), b.strides[-2:])
+        target = panels.at(*batch, panel, top // (1 + is_paired))
+        if variant.contiguous_axis != -2:
+            _copy_rows(source, target, variant.width, is_paired, variant.contiguous_axis == -1)
+            continue
+        # Floats are transposed straight into the panel. Pairs are made from a transposed copy on the stack.
+        staged = stack_space(_PACKED_STEPS * 4 * variant.width) if is_paired else target
+        transpose_tile(source.address, b.strides[-1], steps, columns, staged, variant.width, fills=True)
+        if is_paired:
+            strides = constant(4 * variant.width), constant(4)
+            _copy_rows(source._replace(address=staged, strides=strides), target, variant.width, True, True)
+
+
+def _copy_rows(source: Pointer, target: Value, width: int, is_paired: bool, is_dense: bool) -> None:
+    """Emits a copy of a matrix into rows of `width`, filled up with zeros. Two rows may become one of pairs."""
+    (steps, columns), together = source.shape, 1 + is_paired
+
+    def read(step: Value, column: int) -> Value:
+        start, mask = source.at(minimum(step, steps - 1), column), first_lanes(columns - column, LANES) & (step < steps)
+        if is_dense:
+            return load(start, FLOAT32, LANES, mask)
+        return load_strided(start, source.strides[1], FLOAT32, LANES, mask)
+
+    for step in loop(0, steps, together):
+        for column in range(0, width, LANES):
+            values = bfloat16_pair(read(step, column), read(step + 1, column)) if is_paired else read(step, column)
+            store(target + step // together * (4 * width), values, offset=4 * column)
 
 
 class _Variant(NamedTuple):
