@@ -1,12 +1,13 @@
 """Converts a batch's values to the types that the user asked for: `str` for text, and PyTorch tensors."""
 
 from collections.abc import Callable, Collection
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from blobflow.proto.errors import NetError
-from blobflow.proto.tensors import STRING, string_array
+from blobflow.proto.tensors import STRING
 from blobflow.runtime.ir.values import Checked, Ragged, TensorList
 
 _LABELS = ("label", "labels", "target", "targets")
@@ -20,8 +21,8 @@ def decoded(value: Checked) -> Checked:
         return value.holding(decoded(value.data))
     if not (isinstance(value, np.ndarray) and value.dtype == STRING):
         return value
-    texts = [string.decode("utf-8", "surrogateescape") for string in value.reshape(-1).tolist()]
-    return string_array(texts).reshape(value.shape)
+    texts = map(bytes.decode, value.reshape(-1).tolist(), repeat("utf-8"), repeat("surrogateescape"))
+    return np.fromiter(texts, STRING, value.size).reshape(value.shape)
 
 
 def converter(

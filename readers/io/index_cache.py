@@ -27,7 +27,7 @@ from blobflow.runtime.threads.waiting import check_cancelled
 
 Index: TypeAlias = Sequence[NDArray[Any]]
 
-_VERSION = 4
+_VERSION = 5
 _DTYPES = {np.dtype(kind).str for kind in (np.int64, np.int32, np.uint32, np.uint8)}
 # File times advance in ticks, so a file younger than one could change again and keep its stamp.
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000  # the latter where times are whole seconds

@@ -2,7 +2,7 @@
 
 import codecs
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -86,12 +86,15 @@ class CsvFile(TextTable[Array]):
             : kernels.csv_records(data, ord(self.about["delimiter"]), self.about["has_quotes"], is_last, records)
         ]
 
-    def _split(self, piece: Piece, numbers: Sequence[int]) -> tuple[list[Cells], Array]:
-        """Returns the cells of these columns as strings, and a mask of the rows that have the right number of cells."""
+    def _split(self, piece: Piece, numbers: Sequence[int], types: Mapping[int, str]) -> tuple[list[Cells], Array]:
+        """Returns the cells of these columns, and a mask of the rows that have the right number of cells.
+
+        The cells are strings, but in the columns that `types` names.
+        """
         about, rows = self.about, piece.rows
         is_good = (rows[:, WIDTH] == about["width"]) & (rows[:, USED] <= len(about["names"]))
-        names = list(map(str, dict.fromkeys(numbers or [0])))
-        table = pa.schema([(name, pa.binary()) for name in names]).empty_table() if not is_good.any() else None
+        schema = pa.schema({str(number): types.get(number, "binary") for number in numbers or [0]})
+        table = schema.empty_table() if not is_good.any() else None
         if table is None:
             # Arrow would drop a byte-order mark at the start, and wants a line's end after a single row.
             text = np.concatenate(
@@ -107,7 +110,7 @@ class CsvFile(TextTable[Array]):
                     quote_char='"' if about["has_quotes"] else False,
                     newlines_in_values=True,
                 ),
-                csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary()), include_columns=names),
+                csv.ConvertOptions(column_types=schema, include_columns=schema.names, null_values=[]),
             )
         batch = with_gaps(table, is_good)
         return [cells_of(batch, Leaf(Field("", STRING, ()), (str(number),))) for number in numbers], is_good
@@ -118,7 +121,7 @@ class CsvFile(TextTable[Array]):
             raise _QuotesAreText("")
         if not len(piece.rows):
             return np.zeros((len(numbers), KINDS), np.int64)
-        return np.stack([np.bincount(_kinds(cells), minlength=KINDS) for cells in self._split(piece, numbers)[0]])
+        return np.stack([np.bincount(_kinds(cells), minlength=KINDS) for cells in self._split(piece, numbers, {})[0]])
 
     def conclude(self, tallies: Iterator[Array]) -> None:
         counts = sum(tallies, np.zeros((len(self.about["names"]), KINDS), np.int64))
@@ -127,6 +130,9 @@ class CsvFile(TextTable[Array]):
         commas, points = counts[:, COMMA].sum(), counts[:, POINT].sum()
         is_point = self.about["delimiter"] != ";" or points > commas
         self.about["decimal_mark"] = "." if is_point else "," if commas else ""
+        # The columns with nothing but numbers as Arrow reads them, which so need no second look.
+        plain = counts[:, [INTEGER, POINT, *[GROUPED_POINT] * bool(is_point)]].sum(1) == counts.sum(1)
+        self.about["plain"] = np.flatnonzero(plain).tolist()
 
     def schema(self) -> Any:
         # A column with no name is usually pandas' index, or a spreadsheet's margin.
@@ -137,7 +143,8 @@ class CsvFile(TextTable[Array]):
     def parsed(self, piece: Piece, fields: Sequence[Field]) -> Decoded:
         leaves = [self.leaves.get(field.name) for field in fields]
         numbers = {name: number for number, name in enumerate(self.about["names"])}
-        split, is_good = self._split(piece, [numbers[leaf.path[0]] for leaf in leaves if leaf])
+        wanted = [(numbers[leaf.path[0]], field) for leaf, field in zip(leaves, fields, strict=True) if leaf]
+        split, is_good = self._split_with_numbers(piece, wanted)
         strings, columns = iter(split), []
         for field, leaf in zip(fields, leaves, strict=True):
             if leaf is None:
@@ -147,8 +154,20 @@ class CsvFile(TextTable[Array]):
             elif field.dtype == STRING:
                 columns.append(_as_text(self._trimmed(next(strings)), field))
             else:
-                columns.append(_as_numbers(next(strings), field, self.about["decimal_mark"]))
+                cells = next(strings)
+                columns.append(cells if cells.ends is None else _as_numbers(cells, field, self.about["decimal_mark"]))
         return Decoded(columns, self._faults(piece.rows, is_good), piece.lines())
+
+    def _split_with_numbers(self, piece: Piece, wanted: Sequence[tuple[int, Field]]) -> tuple[list[Cells], Array]:
+        """Like `_split`, for some columns with their fields. Arrow parses the plain numbers, unless it refuses one."""
+        numbers, plain, types = [number for number, _ in wanted], set(self.about["plain"]), dict[int, str]()
+        for number, field in wanted:
+            if field.dtype.kind == "f" or field.dtype.kind in "iu" and self.about["types"][number] == "int64":
+                types[number] = "float64" if field.dtype.kind == "f" else "int64"
+        if len(set(numbers)) == len(numbers):
+            with contextlib.suppress(pa.ArrowInvalid):
+                return self._split(piece, numbers, {number: types[number] for number in plain & types.keys()})
+        return self._split(piece, numbers, {})
 
     def _trimmed(self, cells: Cells) -> Cells:
         """Drops the space that follows each delimiter, if the header has them."""

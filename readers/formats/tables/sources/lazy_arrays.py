@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -24,6 +25,7 @@ from blobflow.runtime.threads.forks import new_lock
 
 _GROUP_BYTES, _MOST_GROUP_BYTES = 1 << 19, 1 << 30
 _SAMPLED_ROWS = 64
+_MOST_OPEN_FILES = 8
 
 
 def is_lazy(value: Any) -> bool:
@@ -195,13 +197,29 @@ class _MappedReader(io.RawIOBase):
         return len(taken)
 
 
+class _OpenArrays(dict[str, Any]):
+    """An open HDF5 file's arrays, each of which is looked up once. The file is closed when this is dropped."""
+
+    def __init__(self, root: Any) -> None:
+        self.root = root
+        weakref.finalize(self, root.close)
+
+    def __missing__(self, name: str) -> Any:
+        return self.setdefault(name, self.root[name])
+
+
+_kept_open = weakref.WeakValueDictionary[int, _OpenArrays]()
+
+
 class Hdf5File(LazyArrays):
+    _kept: _OpenArrays | None = None
+
     def __init__(self, file: ByteSource, wanted: Sequence[str], h5py: Any) -> None:
         self.name, self._h5py = file.name, h5py
         with file.open() as (_, self.watch):
             self._data = self.watch.data
-        with self.opened() as root:
-            arrays = {name: item for name, item in self._datasets(root).items() if item.shape or name in wanted}
+        with self.opened() as found:
+            arrays = {name: item for name, item in self._datasets(found.root).items() if item.shape or name in wanted}
             super().__init__(file.name, arrays, wanted, file)
             for name in (name for name, item in self._arrays.items() if item.is_virtual or item.external):
                 raise DataError(
@@ -217,10 +235,14 @@ class Hdf5File(LazyArrays):
         return found
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[Mapping[str, Any]]:
+    def opened(self) -> Iterator[_OpenArrays]:
+        """Opening takes longer than reading a row group, so a few files stay open. Each holds some megabytes."""
         try:
-            with self._h5py.File(_MappedReader(self._data), "r") as root:
-                yield root
+            if (arrays := self._kept) is None:
+                arrays = _OpenArrays(self._h5py.File(_MappedReader(self._data), "r"))
+                if len(_kept_open) < _MOST_OPEN_FILES:
+                    self._kept = _kept_open[id(arrays)] = arrays
+            yield arrays
         except (OSError, KeyError, RuntimeError, OverflowError) as error:
             self.check_unchanged()
             raise DataError(f"cannot read {self.name}: it is damaged or cut short: {error}") from None

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.memory_kernels import array_at
 
 # Of a record: the offset after it, its lines, its cells, and those up to the last one that is not empty.
 END, LINES, WIDTH, USED = range(4)
@@ -18,6 +19,7 @@ KINDS = 12
 
 _LF, _CR, _QUOTE, _SPACE, _TAB, _BACKSLASH, _PLUS, _MINUS, _DOT, _COMMA, _ZERO, _NINE, _E = b'\n\r" \t\\+-.,09e'
 _BRACE, _BRACKET, _END_BRACE, _END_BRACKET = b"{[}]"
+_ONES = 0x0101010101010101
 
 
 @inlined
@@ -73,6 +75,18 @@ def csv_records(data: Any, delimiter: int, has_quotes: bool, is_last: bool, reco
     return count
 
 
+@inlined
+def _plain_words_end(data: Any, at: int) -> int:
+    """Skips eight bytes of a JSON string at a time, until they hold a quote, a backslash or a line feed."""
+    while at + 8 <= len(data):
+        word = array_at(data.ctypes.data + at, 1, np.int64)[0]
+        a, b, c = word ^ _QUOTE * _ONES, word ^ _BACKSLASH * _ONES, word ^ _LF * _ONES
+        if (a - _ONES & ~a | b - _ONES & ~b | c - _ONES & ~c) & _ONES << 7:  # one of them has a byte of zero
+            break
+        at += 8
+    return at
+
+
 @jit
 def json_records(data: Any, most_depth: int, is_last: bool, records: Any) -> int:
     """Like `csv_records`. A line has the width 1 if its brackets make one object."""
@@ -88,8 +102,12 @@ def json_records(data: Any, most_depth: int, is_last: bool, records: Any) -> int
                 width = min(width, NOT_AN_OBJECT)
             used = 1
             if letter == _QUOTE:
+                at = _plain_words_end(data, at)
                 while at < size and data[at] != _QUOTE and data[at] != _LF:
-                    at += 1 + int(data[at] == _BACKSLASH and at + 1 < size and data[at + 1] != _LF)
+                    if data[at] == _BACKSLASH and at + 1 < size and data[at + 1] != _LF:
+                        at = _plain_words_end(data, at + 2)
+                    else:
+                        at += 1
                 at += int(at < size and data[at] == _QUOTE)
             elif letter == _BRACE or letter == _BRACKET:
                 depth += 1

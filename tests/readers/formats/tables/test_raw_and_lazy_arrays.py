@@ -140,6 +140,16 @@ def test_hdf5_has_a_field_for_each_array(tmp_path):
         assert rows(stream, "x") == pixels[:2].tolist() and rows(stream, "y") == ["a", "b"]
 
 
+def test_few_of_many_hdf5_shards_stay_open(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    for i in range(20):
+        with h5py.File(tmp_path / f"{i:02}.h5", "w") as file:
+            file["x"] = np.arange(3 * i, 3 * i + 3)
+    with bf.stream(tmp_path / "*.h5", shuffle=True) as stream:
+        assert sorted(rows(stream, "x")) == list(range(60))
+        assert h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_FILE) <= 8
+
+
 def test_a_zarr_group_has_a_field_for_each_array(tmp_path):
     group = pytest.importorskip("zarr").open_group(tmp_path / "a.zarr", mode="w")
     group["x"], group["y"] = np.arange(6.0).reshape(3, 2), np.arange(3)

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import json
 import random
 
 import pytest
@@ -81,6 +82,23 @@ def test_a_columns_type_follows_from_all_its_cells(tmp_path):
         {"zip": "00501", "late": 2.5, "flag": False},
     ]
     assert rows(bf.stream(path, indices=[0], fields=[{"name": "late", "dtype": "string"}]), "late") == ["1"]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int64", "int16"])
+@pytest.mark.parametrize("cells", [["1", "-20", "300"], ["+1", " -20 ", '"300"']], ids=["plain", "decorated"])
+def test_a_column_of_whole_numbers_reads_as_any_dtype_that_holds_them(cells, dtype, tmp_path):
+    path = saved(tmp_path / "a.csv", "\n".join(["x,y", *(f"{cell},1.125" for cell in cells)]).encode())
+    (batch,) = bf.stream(path, fields=[{"name": "x", "dtype": dtype}, "y"])
+    assert batch["x"].dtype == dtype and batch["x"].tolist() == [1, -20, 300] and batch["y"].tolist() == [1.125] * 3
+    with pytest.raises(bf.DataError, match="(?s)row 2.*300.*does not fit int8"):
+        list(bf.stream(path, fields=[{"name": "x", "dtype": "int8"}]))
+
+
+def test_json_strings_may_have_escapes_and_brackets_at_any_offset(tmp_path):
+    rng = random.Random(0)
+    texts = ["".join(rng.choices('abcdefghijklmé"\\\n{]', k=rng.randrange(40))) for _ in range(500)]
+    lines = (json.dumps({"text": text}, ensure_ascii=False) for text in texts)
+    assert rows(bf.stream(saved(tmp_path / "a.jsonl", "\n".join(lines).encode())), "text") == texts
 
 
 def test_quoted_cells_may_span_the_pieces_of_a_large_file(tmp_path):
