@@ -18,8 +18,10 @@ from blobflow.runtime.op.registry import register
 # erfc(z) = (1 + a1 z + ... + a7 z^7) ** -16 to within 2e-7, for z >= 0. The form is that of Abramowitz and Stegun,
 # 7.1.28. The coefficients are a minimax fit with more weight on the tail, which GELU multiplies by z.
 _ERFC = (1.0, 0.0705242977, 0.0422655807, 0.00934112378, 1.84800646e-05, 0.000399016836, -9.9964441e-06, 8.65345734e-06)
-_ERF_SERIES = tuple(2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(11))
-_NO_TAIL = 8.0  # past this erfc is nil, and the 16th power would soon overflow
+# erf(x) = x P(x^2) / Q(x^2), by a minimax fit with a relative error of 2e-8. The quotient has passed 1 at _ERF_IS_ONE.
+_ERF_P = (1.12837915, 0.189666141, 0.0526679832, 0.00373831523, 0.000285061269, 2.0664748e-06)
+_ERF_Q = (1.0, 0.501420023, 0.113818668, 0.0149142142, 0.00115736833, 3.82699896e-05)
+_ERF_IS_ONE = 4.25
 
 
 @register
@@ -86,12 +88,9 @@ class Erf(Unary):
     def expression(self, x: Array) -> Any:
         if x.dtype == np.float16:
             return self.expression(x.astype(np.float32)).astype(np.float16)
-        size = np.minimum(np.abs(x), _NO_TAIL)
-        near_zero = np.minimum(size, 1)
-        y = np.where(
-            size < 1, near_zero * polynomial(near_zero * near_zero, _ERF_SERIES), 1 - 1 / reciprocal_erfc(size)
-        )
-        return np.where(x < 0, -y, y)
+        x = np.minimum(np.maximum(x, -_ERF_IS_ONE), _ERF_IS_ONE)
+        square = x * x
+        return np.minimum(np.maximum(x * polynomial(square, _ERF_P) / polynomial(square, _ERF_Q), -1), 1)
 
     def gradient(self, g: Backward) -> Gradients:
         bell = g.add("Exp", g.add("Negative", g.add("Sqr", g.x)))

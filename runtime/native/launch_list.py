@@ -58,7 +58,7 @@ def link(jobs: Sequence[Job | Loop], inputs: Sequence[View], others: Sequence[Bu
         works.append(repeats * sum(task.work for task in each))
         if isinstance(job, Loop):
             work = works[-1] if job.is_parallel else -works[-1]
-            words += loop_address(job.is_parallel), job.count, work, 8 * (ENTRY_WORDS + len(inner)), 0, 0, 0
+            words += loop_address(job.is_parallel), job.count, work, 8 * (ENTRY_WORDS + len(inner)), 0, 0, job.heads
         words += inner
         entries.append((len(words), job.sources))
     local_start, total = STATE_BYTES + shared_bytes, sum(works)

@@ -86,11 +86,11 @@ def _vector_axis(views: Sequence[View], stores: int, reduced: Sequence[bool]) ->
         weight * (_is_swept(view, reduced) or not any(reduced)) for weight, view in zip(weights, views, strict=True)
     ]
 
-    def merit(axis: int) -> tuple[bool, int, int]:
-        contiguous = sum(weight for weight, view in zip(weights, views, strict=True) if view.strides[axis] == 1)
-        return views[0].shape[axis] >= 4, contiguous, axis
+    def merit(axis: int) -> tuple[int, int]:
+        return sum(weight for weight, view in zip(weights, views, strict=True) if view.strides[axis] == 1), axis
 
-    return max(range(len(reduced)), key=merit)
+    ranked = sorted(range(len(reduced)), key=merit, reverse=True)
+    return next((axis for axis in ranked if views[0].shape[axis] >= 4), ranked[0])
 
 
 def _access(view: View, axis: int) -> int:

@@ -26,7 +26,8 @@ ARRAYS = 0  # the address of the launch's arguments, which are NumPy arrays
 LOCAL = 8  # the address of this thread's own buffers
 ITERATION = 16  # of the enclosing loop
 STATUS = 24  # the address of a word that a kernel sets to have the plain operators run instead
-FRAME_BYTES = 32
+SAMPLE = 32  # the iteration divided by the loop's `heads`
+FRAME_BYTES = 40
 
 ARRAY_DATA = object.__basicsize__  # the offset of an ndarray's data pointer
 LOCAL_SLOT = -1
@@ -73,6 +74,7 @@ class Job:
     reads: int
     axes: Sequence[int | None] | None = None
     samples: int = 1  # how many parts the job has by its nature, if they are samples or heads and not mere rows
+    inner_size: int = 1  # of the axis after each of `axes`, if the parts fall apart along that too, as heads do
     sources: Sequence[Any] = ()  # the operators that it computes
     banding: Banding | None = None
     # In a Loop, iteration i computes only `count` items from `start + i * step` on: (start, step, count).
@@ -87,6 +89,7 @@ class Loop:
     count: int
     is_parallel: bool
     sources: Sequence[Any] = field(default=())
+    heads: int = 1  # the iterations after which views jump
 
 
 class Pointer(NamedTuple):
@@ -133,7 +136,7 @@ def words_of(arguments: Any, place: Callable[[Buffer], tuple[int, int]]) -> list
     for leaf in leaves(arguments):
         if type(leaf) is View:
             (slot, start), size = place(leaf.buffer), leaf.dtype.itemsize
-            words += slot, start + leaf.offset * size, leaf.advance * size, *leaf.shape
+            words += slot, start + leaf.offset * size, leaf.advance * size, leaf.jump * size, *leaf.shape
             words += (stride * size for stride in leaf.strides)
         else:
             words.append(leaf)
@@ -149,11 +152,12 @@ def _structure(tree: Any) -> Hashable:
 def _parameters(tree: Any, next_word: Callable[[], Value], frame: Value) -> Any:
     """Emits the loads that undo `words_of`."""
     if type(tree) is View:
-        slot, offset, advance = next_word(), next_word(), next_word()
+        slot, offset, advance, jump = (next_word() for _ in range(4))
         array = load(load(frame + ARRAYS) + emitter.maximum(slot, 0) * 8)
         start = load(select(slot == LOCAL_SLOT, frame + LOCAL, array + ARRAY_DATA))
         shape, strides = ([next_word() for _ in tree.shape] for _ in range(2))
-        return Pointer(start + offset + advance * load(frame + ITERATION), tree.dtype, shape, strides)
+        moved = advance * load(frame + ITERATION) + jump * load(frame + SAMPLE)
+        return Pointer(start + offset + moved, tree.dtype, shape, strides)
     if isinstance(tree, tuple | list):
         return getattr(type(tree), "_make", list)([_parameters(branch, next_word, frame) for branch in tree])
     return next_word()

@@ -37,7 +37,7 @@ from blobflow.runtime.jit.emitter import (
     while_loop,
 )
 from blobflow.runtime.jit.llvm import IS_X86
-from blobflow.runtime.native.tasks import ARRAY_DATA, ARRAYS, FRAME_BYTES, ITERATION, LOCAL, STATUS, compiled
+from blobflow.runtime.native.tasks import ARRAY_DATA, ARRAYS, FRAME_BYTES, ITERATION, LOCAL, SAMPLE, STATUS, compiled
 from blobflow.runtime.threads.forks import tell_of_forks
 from blobflow.runtime.threads.interrupts import start_thread
 from blobflow.runtime.transforms.sample_context import default_threads
@@ -53,7 +53,8 @@ _SPIN_ROUNDS, _SPINS = 400, 64  # an idle worker spins this many rounds of this 
 # id, a rank and a shape, and then its entries.
 _POOL, _TOTAL_WORK, _LOCAL_START, _LOCAL_BYTES, _CHECKS, _FIRST, _END = range(0, 56, 8)
 HEADER_WORDS = 7
-# An entry starts with these, and goes on with its kernel's words. The last three are a Job's band.
+# An entry starts with these, and goes on with its kernel's words. The last three are a Job's band, or end with a
+# Loop's heads.
 _FUNCTION, _ITEMS, _WORK, _LENGTH, _BAND_START, _BAND_STEP, _BAND_COUNT, _WORDS = range(0, 64, 8)
 ENTRY_WORDS = 7
 # A launch's first argument is its list, and the second its arena, which starts with the state of a paused launch.
@@ -177,6 +178,7 @@ def _iterate(words: Value, frame: Value, first: Value, stop: Value, is_parallel:
     inner, end = _copied(frame), words - _WORDS + load(words - _WORDS + _LENGTH)
     for iteration in loop(first, stop):
         store(inner + ITERATION, iteration)
+        store(inner + SAMPLE, iteration // load(words - _WORDS + _BAND_COUNT))
         entry = Variable(words)
         with while_loop(lambda: entry < end):  # noqa: B023
             if is_parallel:
@@ -238,8 +240,10 @@ def _launch(module: Value, arrays: Value, count: Value) -> Value:
     """The Python function `launch(list, arena, *inputs, *others)`, in CPython's METH_FASTCALL convention."""
     words, state = (load(load(arrays + 8 * slot) + ARRAY_DATA) for slot in (LIST_SLOT, ARENA_SLOT))
     pool, frame, outcome = load(words + _POOL), stack_space(_WHOLE_FRAME), Variable(MISMATCH)
-    fields = {ARRAYS: arrays, LOCAL: state + load(words + _LOCAL_START), ITERATION: 0, STATUS: state + _STATUS}
-    for field, value in (fields | {_FRAME_POOL: pool, _FRAME_LOCAL_BYTES: load(words + _LOCAL_BYTES)}).items():
+    fields = {ARRAYS: arrays, LOCAL: state + load(words + _LOCAL_START), STATUS: state + _STATUS}
+    for field, value in (
+        fields | {ITERATION: 0, SAMPLE: 0, _FRAME_POOL: pool, _FRAME_LOCAL_BYTES: load(words + _LOCAL_BYTES)}
+    ).items():
         store(frame + field, value)  # type: ignore[arg-type]
     with when(_inputs_match(pool, words, arrays)):
         # Getting the GIL back from another thread would take longer than a short list.

@@ -28,6 +28,7 @@ class View(NamedTuple):
     strides: Sizes
     offset: int = 0
     advance: int = 0  # is added to the offset for each iteration of an enclosing loop
+    jump: int = 0  # is added too, each time that a loop over samples and heads goes on to the next sample
 
     @classmethod
     def dense(cls, shape: Sizes, dtype: DType, order: Sequence[int] | None = None) -> "View":
@@ -39,7 +40,7 @@ class View(NamedTuple):
 
     def strided(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> "View":
         strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
-        return View(self.buffer, self.dtype, tuple(shape), strides, self.offset + skip, self.advance)
+        return View(self.buffer, self.dtype, tuple(shape), strides, self.offset + skip, self.advance, self.jump)
 
     @property
     def size(self) -> int:
@@ -99,6 +100,12 @@ class View(NamedTuple):
         size = self.shape[axis] // parts
         shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
         return self.strided(shape, self.strides)._replace(advance=size * self.strides[axis])
+
+    def part_of_part(self, axis: int, parts: int, inner: int) -> "View":
+        """Like `part`, where each part falls into `inner` parts along the next axis, and an iteration takes one."""
+        outer = self.part(axis, parts)
+        view = outer.part(axis + 1, inner)
+        return view._replace(jump=outer.advance - inner * view.advance)
 
 
 def matching_axes(old: Sizes, new: Sizes) -> list[tuple[list[int], list[int]]]:

@@ -134,7 +134,7 @@ class _Pack(Producer):
 
     def parts(self, inputs: Sequence[View], shape: Sizes) -> Parts | None:
         axis = next((axis for axis, size in enumerate(shape[:-3]) if size != 1), None)
-        return None if axis is None else Parts([axis], axis)
+        return None if axis is None else Parts([axis], axis, 1, shape[axis + 1] if axis + 4 < len(shape) else 1)
 
 
 def _pack(frame: Value, first: Value, stop: Value, arguments: Any, variant: _PackVariant) -> None:
@@ -212,7 +212,7 @@ class _Gemm(Producer):
         if axis is None:
             return None
         if axis < batch:
-            return Parts([axis, axis], axis, a.shape[axis])
+            return Parts([axis, axis], axis, a.shape[axis], a.shape[axis + 1] if axis + 1 < batch else 1)
         is_sample = axis == batch and self.row_axes > 2
         return Parts([axis, None], 0 if self.rows_first else batch, a.shape[axis] if is_sample else 1)
 

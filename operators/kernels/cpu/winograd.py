@@ -58,7 +58,8 @@ def block_side(x: Tensor, w: Tensor, window: Window, rivals_bfloat16: bool) -> i
         return None
     filters, channels = w.shape[:2]
     side = 4 if rivals_bfloat16 else 2
-    if min(window.output) < _LEAST_OUTPUT[side] or channels * filters < _LEAST_DEPTH[side] * (channels + filters):
+    is_shallow = channels * filters < _LEAST_DEPTH[side] * (channels + filters)
+    if is_shallow or any(size < _LEAST_OUTPUT[side] for size in window.output):
         return None
     blocks = x.shape[0] * math.prod(ceil_div(size, side) for size in window.output)
     return side if blocks >= (24 if w.tracer.is_invariant(w) else 128) else None

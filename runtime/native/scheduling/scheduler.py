@@ -9,6 +9,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
+from blobflow.runtime.ir.symbolic import hint_of
 from blobflow.runtime.native.nodes import (
     ASSEMBLE,
     CHECK,
@@ -23,7 +24,7 @@ from blobflow.runtime.native.nodes import (
 )
 from blobflow.runtime.native.scheduling.groups import MAX_STEPS, Group, Member, Unfusable, position_in
 from blobflow.runtime.native.tasks import Job, Loop
-from blobflow.runtime.native.views import Index, View, matching_axes
+from blobflow.runtime.native.views import Index, Sizes, View, matching_axes
 
 _LEAST_RUN = 8  # a reduction does not keep a layout whose innermost axis is shorter
 _MAX_DEFERRED = 12  # inputs of an expression that waits for its consumer, so that any group can start with it
@@ -172,7 +173,7 @@ class Scheduler:
                 others = [other for other in group.members.values() if not other.position.is_broadcast]
                 frames = [other.position for other in others if not other.is_reduced] + [group.space(False)]
                 frames += self._frames_of_operands(node, group) if any(group.reduced) else []
-                choices = [(frame, False) for frame in frames if frame.shape == shape][:2]
+                choices = [(frame, False) for frame in frames if _is_same(frame.shape, shape)][:2]
             else:
                 choices = [(member.position, member.is_reduced)]
             if any(group.is_open and self._extend(group, node, *choice) for choice in choices):
@@ -308,6 +309,11 @@ class Scheduler:
             if node not in self._assembled:
                 self._assembled[node] = self._target_of(node, order) or View.dense(node.shape, node.dtype, order)
         return self._assembled[whole]
+
+
+def _is_same(a: Sizes, b: Sizes) -> bool:
+    """Shapes whose examples differ count as different, with no guard. They would be equal only by chance."""
+    return [*map(hint_of, a)] == [*map(hint_of, b)] and a == b
 
 
 def _element(sequence: View, first: int, direction: int) -> View:

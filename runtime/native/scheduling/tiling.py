@@ -8,6 +8,8 @@ and softmax take, and a depthwise convolution finds its input where the pointwis
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import compress
+from operator import not_
 
 from blobflow.runtime.ir.symbolic import ceil_div, hint_of, is_symbolic
 from blobflow.runtime.native.scheduling.bands import CACHED_BYTES, banded
@@ -18,6 +20,7 @@ from blobflow.runtime.native.views import Buffer, View
 _CACHED_RATIO, _SHARED_RATIO = 32, 4
 _LEAST_PART_BYTES = 1 << 14  # of a job; a smaller part is not worth a call
 _LEAST_ROWS, _FEW_ROWS = 8, 32  # for each thread, of a GEMM that starts a run
+_EVEN_SHARE = 0.95
 _MOST_PART_BYTES = 1 << 27  # an iteration cannot be interrupted
 
 
@@ -50,23 +53,36 @@ def tile(jobs: Sequence[Job | Loop], kept: Collection[Buffer], threads: int) -> 
 
 def _started(job: Job, threads: int) -> "_Run | None":
     """Returns a run that starts with this job, if it has parts that are worth running apart."""
+    is_short = job.banding and not job.banding.window and hint_of(job.banding.lines) <= _FEW_ROWS * threads
     if job.samples != 1:
-        run = _Run(job.samples) if _keeps_busy(job, threads) else None
-    elif job.banding and not job.banding.window and hint_of(job.banding.lines) <= _FEW_ROWS * threads:
+        run = _Run(job.samples, threads, job.inner_size if _goes_by_heads(job, threads) else 1)
+    elif is_short and job.banding and threads > 1 and hint_of(job.banding.lines) >= _LEAST_ROWS * threads:
         # Each layer of a small net takes less time than cores need to exchange its results, so each keeps its rows.
-        run = (
-            _Run(threads, of_rows=True) if threads > 1 and hint_of(job.banding.lines) >= _LEAST_ROWS * threads else None
-        )
+        run = _Run(threads, threads, of_rows=True)
     else:
-        run = None
-    return run if run and run.take(job) else None
+        return None
+    return run if run.take(job) else None
 
 
-def _keeps_busy(job: Job, threads: int) -> bool:
-    """Whether whole parts leave the threads idle too little to matter. Attention, with no weights, gains the most."""
-    count = hint_of(job.samples)
-    least_share = 0.8 if None in (job.axes or ()) else 0.7
-    return bool(count >= least_share * ceil_div(count, threads) * threads)
+def _goes_by_heads(job: Job, threads: int) -> bool:
+    """Whether a job's samples have heads that are worth a call, and are too large for the cache or too few."""
+    if job.samples == 1 or job.inner_size == 1:
+        return False
+    size = hint_of(job.views[-1].size) * job.views[-1].dtype.itemsize // hint_of(job.samples)
+    is_uneven = is_symbolic(job.samples) or _busy_share(job.samples, threads) < _EVEN_SHARE
+    return size >= _LEAST_PART_BYTES * hint_of(job.inner_size) and (size > CACHED_BYTES or is_uneven)
+
+
+def _busy_share(parts: int, threads: int) -> float:
+    """The share of the time that the threads work, if each takes whole parts."""
+    return float(hint_of(parts) / (ceil_div(hint_of(parts), threads) * threads))
+
+
+def _least_share(job: Job) -> float:
+    """The `_busy_share` from which a job gains by running in parts. Attention, with no weights, gains the most."""
+    if None not in (job.axes or ()):
+        return 0.7
+    return _EVEN_SHARE if job.samples == 1 and job.banding else 0.8  # a GEMM over mere rows is fast anyway
 
 
 def views_of(job: Job | Loop) -> Sequence[View]:
@@ -81,7 +97,7 @@ def _bytes(view: View) -> int:
 
 def _stays_in_part(view: View, period: int) -> bool:
     """Whether the view advances by `period` elements, and never reaches into another iteration's."""
-    if view.advance != period or any(stride < 0 for stride in view.strides):
+    if view.advance != period or view.jump != 0 or any(stride < 0 for stride in view.strides):
         return False
     return (
         view.offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)) < period
@@ -89,25 +105,24 @@ def _stays_in_part(view: View, period: int) -> bool:
 
 
 class _Run:
-    """Consecutive jobs, each cut into `count` parts, of which none reads what another part writes."""
+    """Consecutive jobs, each cut into `samples` times `heads` parts, of which none reads what another part writes."""
 
-    def __init__(self, count: int, of_rows: bool = False) -> None:
-        self.count, self._of_rows = count, of_rows
+    def __init__(self, samples: int, threads: int, heads: int = 1, of_rows: bool = False) -> None:
+        self.count, self._samples, self._heads = samples * heads, samples, heads
+        self._threads, self._of_rows = threads, of_rows
+        # A symbolic count may turn out to be any number, such as 3 on two threads.
+        self._busy_share = min(_busy_share(self.count, threads), 0.9 if is_symbolic(self.count) else 1)
         self.jobs: list[Job] = []
         self._views: dict[Buffer, list[View]] = {}
         self._written: set[Buffer] = set()
 
     def take(self, job: Job | Loop, first: bool = False) -> bool:
-        if not isinstance(job, Job) or job.axes is None:
+        if not isinstance(job, Job) or job.axes is None or self._busy_share < _least_share(job):
             return False
-        pairs = list(zip(job.views, job.axes, strict=True))
-        sizes = [view.shape[axis] for view, axis in pairs if axis is not None]
-        if not self._of_rows and any(is_symbolic(size % self.count) for size in sizes):
-            return False  # they would divide only by chance, and other sizes would have to be compiled again
-        if any(hint_of(size) % hint_of(self.count) for size in sizes) or any(size % self.count != 0 for size in sizes):
+        if (views := self._parts(job)) is None or self._heads == 1 and _goes_by_heads(job, self._threads):
             return False
-        views = [view if axis is None else view.part(axis, self.count) for view, axis in pairs]
-        own, shared = (sum(_bytes(v) for v in views if (hint_of(v.advance) == 0) == is_it) for is_it in (False, True))
+        is_shared = [hint_of(view.advance) == hint_of(view.jump) == 0 for view in views]
+        own, shared = (sum(map(_bytes, compress(views, kind))) for kind in (map(not_, is_shared), is_shared))
         if self._of_rows:
             pays = shared <= 2 * CACHED_BYTES and own <= CACHED_BYTES // 4
         else:
@@ -126,6 +141,23 @@ class _Run:
         self.jobs.insert(0 if first else len(self.jobs), replace(job, views=views))
         return True
 
+    def _parts(self, job: Job) -> list[View] | None:
+        """Returns the job's views for one iteration, or None if it does not fall into this run's parts."""
+        pairs = list(zip(job.views, job.axes or (), strict=True))
+        sizes = [view.shape[axis] for view, axis in pairs if axis is not None]
+        if self._divides(self.count, sizes):
+            return [view if axis is None else view.part(axis, self.count) for view, axis in pairs]
+        if self._heads == 1 or not (
+            self._divides(self._samples, sizes) and self._divides(self._heads, [job.inner_size])
+        ):
+            return None
+        return [view if axis is None else view.part_of_part(axis, self._samples, self._heads) for view, axis in pairs]
+
+    def _divides(self, count: int, sizes: Sequence[int]) -> bool:
+        if not self._of_rows and any(is_symbolic(size % count) for size in sizes):
+            return False  # they would divide only by chance, and other sizes would have to be compiled again
+        return not any(hint_of(size) % hint_of(count) for size in sizes) and all(size % count == 0 for size in sizes)
+
     def may_follow(self, job: Job | Loop) -> bool:
         """Whether the job has no samples of its own, and may as well run before these."""
         if not isinstance(job, Job) or job.samples != 1 or any(view.buffer in self._written for view in job.views):
@@ -140,4 +172,4 @@ class _Run:
         }
         for job in self.jobs:
             job.views = [v._replace(buffer=local[v.buffer], advance=0) if v.buffer in local else v for v in job.views]
-        return Loop(self.jobs, self.count, True, [source for job in self.jobs for source in job.sources])
+        return Loop(self.jobs, self.count, True, [source for job in self.jobs for source in job.sources], self._heads)

@@ -134,6 +134,21 @@ def test_attention_runs_head_by_head_and_never_holds_all_its_scores(launches, mo
     assert_close(got, results(ops, feeds, optimize=False))
 
 
+def test_attention_on_a_batch_runs_one_head_of_one_sample_at_a_time(launches, monkeypatch):
+    use_threads(monkeypatch, 2)
+    ops = [op("Transpose", name, name + "t", axes=[0, 2, 1, 3]) for name in "qkv"]
+    ops += [op("BatchMatMul", "qt kt", "s", trans_b=1), op("Add", "s mask", "s"), op("Softmax", "s", "s", axis=3)]
+    ops += [op("BatchMatMul", "s vt", "y"), op("Transpose", "y", "y", axes=[0, 2, 1, 3])]
+    with bf.Workspace() as ws:
+        for batch, length in [(3, 200), (5, 180), (2, 150), (7, 9)]:
+            feeds = normal(**dict.fromkeys("qkv", (batch, length, 16, 8)), mask=(batch, 1, 1, length))
+            got = run_in(ws, net(*ops), feeds, ["y"])
+            (arena,) = ws.executor(net(*ops), ["y"])._memory.arenas
+            assert arena.nbytes < 16 * 200 * 200 * 4
+            np.testing.assert_equal(got, results(ops, feeds, without=["tiling"]))
+            assert_close(got, results(ops, feeds, optimize=False))
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("bf16", 2**-7)])
 @pytest.mark.parametrize("drops_nan", [False, True])
 @pytest.mark.parametrize("length", [20, 67, 300])
