@@ -31,18 +31,18 @@ def matmul(a: Any, b: Any) -> Tensor:
         return y.squeeze([-2] * (a.ndim == 1) + [-1] * (b.ndim == 1))
     if b.ndim == 2 and (left := quantized_form(a)) and (right := quantized_form(b, 1)):
         return cast(Tensor, _sums(left, right).astype(FLOAT32) * (left.scale * right.scale))
+    rows = math.prod(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
+    # For few rows, as in attention to a cache of keys, packing a B that changes would take longer than the product.
+    if not trace.is_invariant(b) and rows == 1 and a.dtype == b.dtype == FLOAT32:
+        return cast(Tensor, (a.swapaxes(-1, -2) * b).sum(-2, keepdims=True))
     if b.ndim == 2:
-        rows = math.prod(a.shape[:-1])
-        if not b.tracer.is_invariant(b) and rows <= LANES // 2 and b.shape[1] >= 4 * LANES:
-            # Packing B would take longer than the product. One row needs no GEMM, and else the two change places.
-            if rows == 1 and a.dtype == b.dtype == FLOAT32:
-                return cast(Tensor, (a.reshape(-1, 1) * b).sum(0).reshape(*a.shape[:-1], -1))
+        if not trace.is_invariant(b) and rows <= LANES // 2 and b.shape[1] >= 4 * LANES:  # the two change places
             return contract(b.T, a.reshape(rows, -1).T, 1).T.reshape(*a.shape[:-1], -1)  # type: ignore[no-any-return]
         rounds = is_worth_rounding(a, rows, *b.shape)
         return contract(in_pairs(a) if rounds else a, b, a.ndim - 1).reshape(*a.shape[:-1], -1)
     batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
     b = b.reshape(*[1] * (len(batch) + 2 - b.ndim), *b.shape)
-    rounds = is_worth_rounding(a, a.shape[-2], *b.shape[-2:])
+    rounds = is_worth_rounding(a, rows, *b.shape[-2:])
     a, sums = unnormalized(a, rounds)
     a = in_pairs(a) if rounds else a
     y = contract(a.broadcast_to((*batch, *a.shape[-2:])), b, 1)
