@@ -7,7 +7,7 @@ tile. Each result adds its terms in order however the work is cut, so the number
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -40,6 +40,7 @@ from blobflow.runtime.jit.emitter import (
     load_strided,
     loop,
     minimum,
+    prefetch,
     select,
     stack_space,
     store,
@@ -181,6 +182,7 @@ class _Variant(NamedTuple):
     is_chunked: bool
     is_banded: bool
     is_masked: bool  # whether a tile that is cut off at the right is finished in registers too
+    prefetches_rows: bool
     epilogue: EpilogueVariant
 
 
@@ -252,7 +254,9 @@ class _Gemm(Producer):
         )
         is_chunked = is_symbolic(steps) or steps > _MAX_STEPS
         is_masked = LANES == 16 and (is_symbolic(columns) or columns % width != 0)  # masks are slow before AVX-512
-        variant = _Variant(tile, batch, row_axes, is_chunked, is_banded, is_masked, epilogue.variant)
+        # With one panel, each part of a volume is used so briefly that waiting for it would take half the time.
+        is_volume = a.dtype == FLOAT32 and self.row_axes > 3 and hint_of(count) == 1
+        variant = _Variant(tile, batch, row_axes, is_chunked, is_banded, is_masked, is_volume, epilogue.variant)
         items = rows if is_banded else math.prod(samples) * blocks * arguments.panel_blocks
         work = math.prod(samples) * (rows + 4) * count * width * (steps + epilogue.work)
         return Task(_multiply, variant, arguments, items, work)
@@ -369,12 +373,23 @@ def _multiply(frame: Value, first: Value, stop: Value, given: _Arguments, varian
                             for offset, total in enumerate(total for totals in sums for total in totals):
                                 total.set(load(held, storage.sums, LANES, offset=offset * VECTOR_BYTES))
                     starts = [load(sources + row * 8, offset=8 * i) for i in range(tile.rows)]
+                    if variant.prefetches_rows:
+                        _prefetch_tile(sources + minimum(row + tile.rows, rows - 1) * 8, tile.rows, steps, offset_of)
                     upcoming = select(ahead < packed + 2 * chunk_bytes, ahead, packed)
                     reach = (upcoming, None) if is_packed else (None, look_up)
                     multiply_tile(sums, starts, offset_of, steps, packed, storage, *reach)
                     ahead.set(ahead + 64 * steps)
                     corner = (*batch, top + row, panel * (tile.vectors * LANES))
                     _finish(frame, given, variant, sums, held, corner, bottom, step + steps == all_steps)
+
+
+def _prefetch_tile(table: Value, rows: int, steps: Value, offset_of: Callable[[Value], Value]) -> None:
+    """Emits prefetches of a tile's part of A. `table` has the addresses of its rows."""
+    starts = [load(table, offset=8 * i) for i in range(rows)]
+    for step in loop(0, steps, 16):
+        offset = offset_of(step)
+        for start in starts:
+            prefetch(start, 2, offset)
 
 
 def _finish(

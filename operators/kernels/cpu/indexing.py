@@ -93,10 +93,14 @@ def _run_sums(frame: Value, first: Value, stop: Value, arguments: Any, variant: 
 def _take(x: Tensor, indices: Any, axis: int) -> Tensor:
     check_dtype(x.dtype)
     axis, picked = axis % x.ndim, x.tracer.tensor(indices)
-    is_image = x.ndim == 4 and axis > 1 and picked.ndim == 1 and x.shape[1] >= FEW_CHANNELS
+    is_image = x.ndim in (4, 5) and axis > 1 and picked.ndim == 1 and x.shape[1] >= FEW_CHANNELS
     # Images are channels-last. A map of class scores leaves the net as planes, so it turns before its height grows.
     if is_image and not (axis == 2 and x.shape[1] % FEW_CHANNELS and picked.size >= 4 * x.shape[2]):
-        return channels_first(_take(channels_last(x), picked, axis - 1))
+        return channels_first(_rows_at(channels_last(x), picked, axis - 1))
+    return _rows_at(x, picked, axis)
+
+
+def _rows_at(x: Tensor, picked: Tensor, axis: int) -> Tensor:
     outer, inner = x.shape[:axis], x.shape[axis + 1 :]
     table = x.reshape(math.prod(outer), x.shape[axis], math.prod(inner)).contiguous(1)
     shape = (table.shape[0], picked.size, *table.shape[2:] * (table.shape[2] != 1))

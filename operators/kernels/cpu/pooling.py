@@ -55,7 +55,7 @@ _MAX_TERMS = 64
 @implements(pool)
 def _pool(xp: Any, x: Tensor, axes: tuple[int, ...], window: Window, combine: np.ufunc, neutral: float) -> Tensor:
     others = [axis for axis in range(x.ndim) if axis not in axes]
-    is_image = len(others) == 2 and len(axes) <= 2 and x.dtype == np.float32
+    is_image = len(others) == 2 and len(axes) <= 3 and x.dtype == np.float32
     if is_image and (x.shape[others[1]] >= FEW_CHANNELS or math.prod(window.kernel) > _MAX_TERMS // 4):
         order = [0, *axes, others[1]]
         pooled: Tensor = slide(x.transpose(order), window, combine.__name__, neutral).transpose(np.argsort(order))

@@ -1,9 +1,13 @@
 """Windows that slide over vectors of channels: pooling, and convolution whose groups are narrower than a vector."""
 
+import functools
+import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from blobflow.operators.kernels.cpu.quantized import quantized_form
 from blobflow.operators.nn.windows.window import Window
@@ -17,6 +21,7 @@ from blobflow.runtime.jit.emitter import (
     Variable,
     branches,
     constant,
+    first_lanes,
     load,
     loop,
     maximum,
@@ -30,11 +35,14 @@ from blobflow.runtime.jit.emitter import (
 from blobflow.runtime.jit.llvm import LANES
 from blobflow.runtime.native.formulas import EMITTERS, Epilogue, EpilogueVariant, Parts, Producer
 from blobflow.runtime.native.nodes import KERNEL
-from blobflow.runtime.native.tasks import Banding, Task
+from blobflow.runtime.native.tasks import Banding, Task, unravel
 from blobflow.runtime.native.tracing import Tensor
 from blobflow.runtime.native.views import Sizes, View
 
 _WIDEST_KERNEL = 32  # its cells are unrolled
+_MOST_PIECES = 16
+_SEPARATED_KERNEL = 5  # from this side on, a maximum is taken along one axis at a time
+_ITEM_CELLS = 224  # of a single long line; a multiple of every number of cells that are computed together
 
 
 def slide(
@@ -42,11 +50,11 @@ def slide(
 ) -> Any:
     """Combines each window's cells by "add" or "maximum", times `weights` if given.
 
-    The images are channels-last, and have one or two spatial dimensions. Cells outside them are left out. The weights
-    are (*kernel, members, channels): each channel sums over the members of its group, whose number divides LANES.
+    The images are channels-last. Cells outside them are left out. The weights
+    are (*kernel, members, filters): each filter sums over the channels of its group, whose filters divide LANES.
     Images of bytes are converted to floats, less their `zero` point.
     """
-    if len(window.image) > 2 or window.kernel[-1] > _WIDEST_KERNEL or x.dtype not in (FLOAT32, *BYTES):
+    if len(window.image) > 3 or x.dtype not in (FLOAT32, *BYTES):
         raise Untraceable
     if weights is None and (integers := quantized_form(x)) and (x.tracer.value_of(integers.scale) or 0) > 0:
         return slide(integers.values, window, combine, neutral, None, integers.zero) * integers.scale
@@ -54,10 +62,37 @@ def slide(
         sizes = (window.image, window.kernel, window.strides, window.dilations)
         flat = Window(*((1, *size) for size in sizes), (0, *window.before), (0, *window.after), (1, *window.output))  # type: ignore[call-arg]
         return slide(x[:, None], flat, combine, neutral, None if weights is None else weights[None], zero)[:, 0]
-    inputs = [x.contiguous(1)] if weights is None else [x.contiguous(1), weights.contiguous(4)]
+    if combine == "maximum" and min(window.kernel) >= _SEPARATED_KERNEL and max(window.strides) == 1 and zero is None:
+        return functools.reduce(lambda y, own: slide(y, own, combine, neutral), _separated(window), x)
+    if window.kernel[-1] > _WIDEST_KERNEL:
+        sums = (slide(x.contiguous(1), own, combine, neutral, taps, zero) for own, taps in _pieces(window, weights))
+        return functools.reduce(getattr(np, combine), sums)
+    inputs = [x.contiguous(1)] if weights is None else [x.contiguous(1), weights.contiguous(weights.ndim)]
     inputs += [] if zero is None else [zero.astype(FLOAT32)]
-    shape = (x.shape[0], *window.output, x.shape[-1])
+    shape = (x.shape[0], *window.output, (x if weights is None else weights).shape[-1])
     return x.tracer.node(KERNEL, inputs, _Sliding(window, combine, neutral), shape, FLOAT32)
+
+
+def _separated(window: Window) -> Iterator[Window]:
+    """Yields a window along each axis. One after another, they cover the cells that this one does."""
+    for axis in range(len(window.image)):
+        kernel, before, after = (
+            tuple(size if i == axis else other for i, size in enumerate(sizes))
+            for sizes, other in ((window.kernel, 1), (window.before, 0), (window.after, 0))
+        )
+        image, output = ((*window.output[:done], *window.image[done:]) for done in (axis, axis + 1))
+        yield replace(window, image=image, kernel=kernel, before=before, after=after, output=output)
+
+
+def _pieces(window: Window, weights: Tensor | None) -> Iterator[tuple[Window, Tensor | None]]:
+    """Cuts a wide kernel into narrower ones, whose results are to be combined."""
+    width = window.kernel[-1]
+    if (count := ceil_div(width, _WIDEST_KERNEL)) > _MOST_PIECES:
+        raise Untraceable
+    for start, stop in itertools.pairwise(width * i // count for i in range(count + 1)):
+        before = *window.before[:-1], window.before[-1] - start * window.dilations[-1]
+        piece = replace(window, kernel=(*window.kernel[:-1], stop - start), before=before)
+        yield piece, None if weights is None else weights[..., start:stop, :, :]
 
 
 class _Variant(NamedTuple):
@@ -65,6 +100,7 @@ class _Variant(NamedTuple):
     stride: int
     dilation: int
     members: int
+    copies: int  # filters for each channel
     cells: int  # windows that are computed together, and share their loads
     combine: str
     neutral: float
@@ -78,9 +114,8 @@ class _Arguments(NamedTuple):
     epilogue: Any
     output: Any
     before: Any
-    kernel: Any  # this and the next two are along the height
-    stride: Any
-    dilation: Any
+    down: Any  # the kernel's size, the stride and the dilation along each axis before the width
+    item_cells: Any
 
 
 @dataclass(frozen=True)
@@ -96,46 +131,53 @@ class _Sliding(Producer):
         window = self.window
         span = (window.kernel[0] - 1) * window.dilations[0] + 1
         # The lines of a batch are numbered through, so a window must move evenly from one sample to the next.
-        if shape[0] != 1 and window.image[0] != window.strides[0] * shape[1]:
+        if len(shape) > 4 or shape[1] == 1 or shape[0] != 1 and window.image[0] != window.strides[0] * shape[1]:
             return None
         return Banding(self.plan, shape[0] * shape[1], 0, (window.strides[0], window.before[0], span))
 
     def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
         (x, *others), window = inputs, self.window
         weights, zero = ([view for view in others if bool(view.shape) == is_it] for is_it in (True, False))
-        lines, width = window.output
+        *outer, width = window.output
         cells = 8 if is_symbolic(width) else min((8, 7, 4), key=lambda n: ceil_div(width, n) * (n + 1))
-        across = int(window.kernel[1]), int(window.strides[1]), int(window.dilations[1])
-        members = int(weights[0].shape[2]) if weights else 1
-        variant = _Variant(*across, members, cells, self.combine, self.neutral, epilogue.variant)
-        down = window.kernel[0], window.strides[0], window.dilations[0]
-        arguments = _Arguments(x, weights, zero, epilogue.arguments, window.output, window.before, *down)
-        work = x.shape[0] * lines * width * x.shape[3] * ((1 + members) * math.prod(window.kernel) + epilogue.work)
-        return Task(_slide, variant, arguments, x.shape[0] * lines, work)
+        *down, across = zip(window.kernel, window.strides, window.dilations, strict=True)
+        members, lines = int(weights[0].shape[-2]) if weights else 1, math.prod(outer)
+        (kernel, stride, dilation), filters = map(int, across), epilogue.views[0].shape[-1]
+        copies = int(filters // x.shape[-1])
+        variant = _Variant(
+            kernel, stride, dilation, members, copies, cells, self.combine, self.neutral, epilogue.variant
+        )
+        step, items = (_ITEM_CELLS, ceil_div(width, _ITEM_CELLS)) if lines == 1 else (width, lines)
+        arguments = _Arguments(x, weights, zero, epilogue.arguments, window.output, window.before, down, step)
+        work = x.shape[0] * lines * width * filters * ((1 + members) * math.prod(window.kernel) + epilogue.work)
+        return Task(_slide, variant, arguments, x.shape[0] * items, work)
 
 
 def _slide(frame: Value, first: Value, stop: Value, given: _Arguments, variant: _Variant) -> None:
-    """An item is one line of the output."""
-    x, (lines, width), cells = given.x, given.output, variant.cells
+    """An item is one line of the output, or a stretch of it if it is the only one."""
+    x, (*outer, width), cells = given.x, given.output, variant.cells
     span = (cells - 1) * variant.stride + (variant.kernel - 1) * variant.dilation + 1
     held = stack_space(4 * LANES * cells)
     for item in loop(first, stop):
-        sample, line = divmod(item, lines)
+        sample, *line, stretch = unravel(item, [x.shape[0], *outer, (width - 1) // given.item_cells + 1])
         # LLVM is not asked to hoist anything, so each address is emitted in the outermost loop that can hold it.
-        top, dilation = line * given.stride - given.before[0], given.dilation
-        rows = (
-            maximum(dilation - 1 - top, 0) // dilation,
-            minimum(maximum(x.shape[1] - top + dilation - 1, 0) // dilation, given.kernel),
-        )
-        image, taps = x.at(sample, top + rows[0] * dilation), [weights.at(rows[0]) for weights in given.weights]
-        epilogue, (views, scalars) = variant.epilogue.within(given.epilogue, (sample, line))
-        for cell in loop(0, width, cells):
-            left = cell * variant.stride - given.before[1]
-            corner = _Corner(image + left * x.strides[2], taps, rows[1] - rows[0], left)
+        tops, first_taps, counts = [], [], []
+        for at, size, before, (kernel, stride, dilation) in zip(
+            line, x.shape[1:], given.before, given.down, strict=False
+        ):
+            top = at * stride - before
+            first_taps.append(tap := maximum(dilation - 1 - top, 0) // dilation)
+            counts.append(minimum(maximum(size - top + dilation - 1, 0) // dilation, kernel) - tap)
+            tops.append(top + tap * dilation)
+        image, taps = x.at(sample, *tops), [weights.at(*first_taps) for weights in given.weights]
+        epilogue, (views, scalars) = variant.epilogue.within(given.epilogue, (sample, *line))
+        for cell in loop(stretch * given.item_cells, minimum((stretch + 1) * given.item_cells, width), cells):
+            left = cell * variant.stride - given.before[-1]
+            corner = _Corner(image + left * x.strides[-2], taps, counts, left)
             outputs = [view._replace(address=view.at(cell)) for view in views], scalars
             # The common case, with no test of the edges, gets code of its own.
-            is_inside = (left >= 0) & (left + span <= x.shape[2])
-            for channel, mask in vectors(0, x.shape[3], LANES):
+            is_inside = (left >= 0) & (left + span <= x.shape[-2])
+            for channel, mask in vectors(0, x.shape[-1] * variant.copies, LANES):
                 totals = [Variable(constant(variant.neutral, FLOAT32, LANES)) for _ in range(cells)]
                 for inside in branches(is_inside) if mask is None else [False]:
                     _accumulate(given, variant, totals, corner, channel, mask, inside)
@@ -158,7 +200,7 @@ class _Corner(NamedTuple):
 
     image: Value
     weights: Sequence[Value]  # none or one
-    rows: Value
+    rows: Sequence[Value]  # how many lie in the image, along each axis before the width
     left: Value  # the column, which may be negative
 
 
@@ -178,27 +220,34 @@ def _accumulate(
     for i, total in enumerate(totals):
         for tap in range(variant.kernel):
             users.setdefault(i * variant.stride + tap * variant.dilation, []).append((total, tap))
-    line, row_taps = (
-        Variable(corner.image + x.dtype.itemsize * channel),
-        [Variable(at + 4 * channel) for at in corner.weights],
-    )
-    for _ in loop(0, corner.rows):
+    first, width = channel // variant.copies, LANES // variant.copies  # the channels that these filters read
+    own = mask if mask is None or width == LANES else first_lanes(x.shape[-1] - first, width)
+    starts = [corner.image + x.dtype.itemsize * first, *(at + 4 * channel for at in corner.weights)]
+    for line, *row_taps in _rows(given, corner.rows, starts):
         for member in range(variant.members):
             taps = [
-                load(start + tap * weights.strides[1] + member * weights.strides[2], FLOAT32, LANES, mask)
+                load(start + tap * weights.strides[-3] + member * weights.strides[-2], FLOAT32, LANES, mask)
                 for start, weights in zip(row_taps, given.weights, strict=True)
                 for tap in range(variant.kernel)
             ]
-            lanes = [lane - lane % variant.members + member for lane in range(LANES)]
-            address, previous = line.get(), 0
+            lanes = [lane // (variant.members * variant.copies) * variant.members + member for lane in range(LANES)]
+            address, previous = line, 0
             for column in sorted(users):
-                address, previous = address + (column - previous) * x.strides[2], column
-                exists = constant(1) == 1 if is_inside else (corner.left + column).view("u8") < x.shape[2].view("u8")
+                address, previous = address + (column - previous) * x.strides[-2], column
+                exists = constant(1) == 1 if is_inside else (corner.left + column).view("u8") < x.shape[-2].view("u8")
                 with when(exists, likely=True):
-                    value = load(address, x.dtype, LANES, mask).astype(FLOAT32).shuffled(lanes)
+                    value = load(address, x.dtype, width, own).astype(FLOAT32).shuffled(lanes)
                     value = value - zero[0] if zero else value
                     for total, tap in users[column]:
                         total.set(multiply_add(value, taps[tap], total) if taps else combine(total, value))
-        line.set(line + given.dilation * x.strides[1])
-        for start, weights in zip(row_taps, given.weights, strict=True):
-            start.set(start + weights.strides[0])
+
+
+def _rows(given: _Arguments, counts: Sequence[Value], starts: Sequence[Value], axis: int = 0) -> Iterator[list[Value]]:
+    """Emits the loops over a window's rows. Yields the address of each in X, and in the weights if there are any."""
+    steps = [given.down[axis][2] * given.x.strides[1 + axis], *(weights.strides[axis] for weights in given.weights)]
+    addresses = list(map(Variable, starts))
+    for _ in loop(0, counts[axis]):
+        current = [address.get() for address in addresses]
+        yield from _rows(given, counts, current, axis + 1) if axis + 1 < len(counts) else [current]
+        for address, step in zip(addresses, steps, strict=True):
+            address.set(address + step)

@@ -310,6 +310,45 @@ def test_depthwise_on_lines_of_many_windows(tuned, channels, stride, dilation, e
     check_with_epilogue(tuned, ops, normal(x=(2, channels, 4, 23), w=(channels, 1, 3, 3)), 1, epilogue)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "kernels", "strides", "pads", "dilations"),
+    [
+        ([700], [33], [1], [16, 16], [1]),
+        ([500], [75], [2], [70, 3], [2]),
+        ([3, 90], [2, 40], [1, 3], [1, 0, 0, 20], [1, 1]),
+        ([5, 6, 19], [3, 3, 3], [1, 2, 1], [1] * 6, [1] * 3),
+        ([7, 4, 9], [3, 1, 2], [2, 1, 2], [2, 0, 1, 0, 0, 1], [2, 1, 1]),
+    ],
+)
+def test_wide_and_volumetric_windows_slide(tuned, sizes, kernels, strides, pads, dilations):
+    window, feeds = (
+        {"kernels": kernels, "strides": strides, "pads": pads},
+        normal(x=(2, 20, *sizes), w=(20, 1, *kernels)),
+    )
+    depthwise = op("Conv", "x w", "y", group=20, dilations=dilations, **window)
+    check_with_epilogue(tuned, [depthwise], feeds, 1, ["affine", "clamp"])
+    for kind in ("MaxPool", "AveragePool"):
+        check(tuned, [op(kind, "x", "y", **window)], feeds, kind)
+
+
+@pytest.mark.parametrize(("taken", "given"), [(1, 2), (1, 3), (1, 8), (1, 16), (2, 4), (2, 16), (4, 2), (4, 4)])
+def test_narrow_groups_with_more_filters_than_channels(tuned, taken, given):
+    feeds = normal(x=(2, 11 * taken, 5, 12), w=(11 * given, taken, 3, 3))
+    check_with_epilogue(tuned, [op("Conv", "x w", "y", group=11, kernel=3, pad=1)], feeds, 1, ["affine"])
+
+
+@pytest.mark.parametrize("pads", [[0] * 4, [2, 4, 2, 4], [4, 0, 1, 8]])
+def test_a_large_max_pool_changes_no_bit(pads):
+    ops, feeds = [op("MaxPool", "x", "y", kernels=[5, 9], pads=pads)], normal(x=(2, 20, 11, 13))
+    feeds["x"][0, 3, 5, 6] = np.nan
+    np.testing.assert_equal(results(ops, feeds), results(ops, feeds, optimize=False))
+
+
+def test_a_conv_along_time_of_a_volume(tuned):
+    conv = op("Conv", "x w", "y", kernels=[3, 1, 1], pads=[1, 0, 0] * 2)
+    check(tuned, [conv], normal(x=(2, 100, 4, 7, 9), w=(50, 100, 3, 1, 1)), "Conv")
+
+
 @given(channels=CHANNELS)
 def test_a_factor_for_each_sample_and_channel(tuned, channels):
     feeds = normal(x=(3, channels, 9, 11), factors=(3, channels, 1, 1))
