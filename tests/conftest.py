@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import blobflow as bf
+from blobflow.readers.formats.parsing import pieces
 from blobflow.runtime import devices
 from support import native, stubbed
 from support.simulated import SimulatedGpu
@@ -24,6 +25,12 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BLOBFLOW_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def parse_by_kernels(monkeypatch):
+    """Otherwise Python would read the first records of each format, whichever test they belong to."""
+    monkeypatch.setattr(pieces, "PLAIN_SECONDS", 0)
 
 
 @pytest.fixture(autouse=True, scope="module")

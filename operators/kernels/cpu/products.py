@@ -51,7 +51,7 @@ def matmul(a: Any, b: Any) -> Tensor:
 
 def is_worth_rounding(a: Tensor, rows: int, depth: int, columns: int) -> bool:
     """Whether the precision allows a product in bfloat16, and that pays."""
-    if not (a.tracer.bfloat16 and HAS_BFLOAT16 and a.dtype == FLOAT32) or depth <= _LONGEST_SHALLOW:
+    if not (a.tracer.bfloat16 and HAS_BFLOAT16 and a.dtype == FLOAT32) or depth <= _LONGEST_SHALLOW or columns == 1:
         return False
     return depth * columns > _MOST_FEW_WEIGHTS or a.node.kind == PLACEHOLDER or rows > _MOST_FEW_ROWS
 

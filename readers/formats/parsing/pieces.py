@@ -5,8 +5,11 @@ values and a shape (`piece_kernels.py`). Importing this module imports Numba, so
 """
 
 import math
+import time
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,6 +30,10 @@ Located = TypeVar("Located", bound=Records)
 
 _SMALL_BYTES = 1 << 24
 _SCANNED_AT_ONCE, _SCANNED_BYTES = 4096, 64 << 20  # records, and their bytes
+PLAIN_SECONDS = 0.1
+_MOST_RECORD_SECONDS = 0.002  # that count for one record, since the first also imports and compiles
+
+_plain_seconds = defaultdict[type, float](float)  # that each format has spent in Python
 
 
 def stored_as(dtype: DType) -> DType:
@@ -131,26 +138,36 @@ class KernelParser(PlainParser):
 
     The kernel returns the first row that it refuses, or `stop`. It may refuse a valid record, but for each that it
     accepts it must give the same values as `read`.
+
+    A kernel takes up to a second to compile. So in each process, Python reads a format's records until that has taken
+    `PLAIN_SECONDS`: the first batches do not wait, and a small data set never does.
     """
 
     def __init__(
         self, format: NamedFormat, fields: Fields, kernel: Callable[..., int], *more: object, modes: Sequence[int] = ()
     ) -> None:
-        names = [key.encode(errors="surrogateescape") for key in format.keys(fields)]
-        super().__init__(format, fields, modes, names)
-        self._kernel = kernel
-        joined, slots = np.frombuffer(b"".join(names), np.uint8), np.full(4 << len(fields).bit_length(), -1)
+        self._names = [key.encode(errors="surrogateescape") for key in format.keys(fields)]
+        super().__init__(format, fields, modes, self._names)
+        self._kernel, self._more, self._defaults = kernel, more, list[object]()
+
+    @cached_property
+    def _tables(self) -> tuple[object, ...]:
+        joined, slots = np.frombuffer(b"".join(self._names), np.uint8), np.full(4 << len(self.fields).bit_length(), -1)
         kernels.hash_names(self.table, joined, slots)
-        absent = np.full((len(fields), self.width), kernels.MISSING)
-        self._defaults: list[object] = []
-        for piece, field in zip(absent, fields, strict=True):
-            if (default := format.absent(field)) is not None:
+        absent = np.full((len(self.fields), self.width), kernels.MISSING)
+        for piece, field in zip(absent, self.fields, strict=True):
+            if (default := self._format.absent(field)) is not None:
                 point_at(piece, default, self._defaults)
-        self._tables = self.table, joined, slots, absent, *more
+        return self.table, joined, slots, absent, *self._more
 
     def locate(self, records: Ranges, pieces: Array, owners: list[object], first: int, stop: int) -> None:
-        while (first := self._kernel(records.addresses, records.sizes, *self._tables, pieces, first, stop)) < stop:
-            super().locate(records, pieces, owners, first, first + 1)
+        while first < stop:
+            if _plain_seconds[type(self._format)] >= PLAIN_SECONDS:
+                first = self._kernel(records.addresses, records.sizes, *self._tables, pieces, first, stop)
+            if first < stop:
+                start = time.thread_time()
+                super().locate(records, pieces, owners, first, first + 1)
+                _plain_seconds[type(self._format)] += min(time.thread_time() - start, _MOST_RECORD_SECONDS)
             first += 1
 
     def found_by(

@@ -1,5 +1,8 @@
 import gzip
+import itertools
 import tarfile
+from collections import defaultdict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import blobflow as bf
+from blobflow.readers.formats.parsing import pieces
+from blobflow.readers.formats.tar import sample_kernels
 from blobflow.readers.formats.tar.samples import TarSampleFormat
 from blobflow.readers.formats.tar.store import Tar
 from blobflow.readers.io.byte_source import LocalFile
@@ -28,6 +33,17 @@ def samples(count, first=0):
 def record(members, format=tarfile.PAX_FORMAT):
     """A sample's stretch of its archive."""
     return tar([*members, ("end of the sample", b"")], format).partition(b"end of the sample")[0]
+
+
+def test_python_reads_the_first_records_and_the_kernel_the_rest(tmp_path, monkeypatch):
+    clock, locate, firsts = itertools.count(), sample_kernels.locate, []
+    monkeypatch.setattr(pieces, "time", SimpleNamespace(thread_time=lambda: next(clock) / 1024))
+    monkeypatch.setattr(pieces, "PLAIN_SECONDS", 5 / 1024)
+    monkeypatch.setattr(pieces, "_plain_seconds", defaultdict(float))
+    monkeypatch.setattr(sample_kernels, "locate", lambda *given: firsts.append(given[-2]) or locate(*given))
+    (batch,) = bf.stream(saved(tmp_path / "a.tar", tar(samples(12))), threads=1, prefetch=0)
+    assert batch["cls"].tolist() == list(range(12)) and batch["jpg"].tolist() == [bytes([i]) * 700 for i in range(12)]
+    assert firsts == [5]
 
 
 def test_it_reads_what_webdataset_does(device):
