@@ -231,8 +231,8 @@ class Model:
         dict
             Arrays by name, which the caller owns. They are on the GPU if any feed is.
         """
-        if self._shortcut and lod is None and type(feeds) is dict and not profile.active:
-            (inputs, run), last_fetch, names = self._shortcut
+        if (shortcut := self._shortcut) and lod is None and type(feeds) is dict and not profile.active:
+            (inputs, run), last_fetch, names = shortcut
             is_alike = len(feeds) == len(inputs) and type(fetch) is type(last_fetch) and fetch == last_fetch
             if is_alike and (results := run([*map(feeds.get, inputs)])):
                 return {names[0]: results[0]} if len(names) == 1 else dict(zip(names, results, strict=True))

@@ -125,10 +125,12 @@ def _extreme(choose: Callable[[int, int], int], a: Any, b: Any) -> Any:
 
 def never_one(size: Any) -> Any:
     """The same size, but it compares as if it were at least 2, with no guard. It is for the length of an axis that is
-    never broadcast, since the code for a longer axis is then right for a length of 1 too.
+    never broadcast, since the code for a longer axis is then right for a length of 1 too. Its hint is at least 2
+    as well, even where the example's value is 1.
     """
     if type(size) is not SymbolicSize:
         return size
+    # The plus sign makes it an atom of its own, so that the bound does not pass to other uses of the size.
     return size.scope.atom(f"+({source_of(size.terms)})", max(size.hint, 2), least=2)
 
 

@@ -31,8 +31,8 @@ class BufferPool:
 
     Before the pool allocates, it frees idle blocks down to `max_idle_bytes`, so it never holds more than that above
     the peak of what was in use. Beyond that limit it keeps only blocks that it is still reusing, so requests of one
-    size allocate nothing in the steady state, however large they are. An array may get a block of up to `slack`
-    times the capacity that it needs.
+    size allocate nothing in the steady state, however large they are. So that changing sizes reuse memory too, up to
+    `oversized` arrays at a time may have a larger block than they need.
     """
 
     def __init__(
@@ -41,10 +41,10 @@ class BufferPool:
         spare: int,
         least_bytes: int = 0,
         max_idle_bytes: float = math.inf,
-        slack: int = 1,
+        oversized: int = 0,
     ) -> None:
         self._allocate, self._least_bytes, self._max_idle_bytes = allocate, least_bytes, max_idle_bytes
-        self._slack = slack
+        self._most_oversized, self._oversized = oversized, weakref.WeakValueDictionary[int, Array]()
         self._free: deque[_IdleBlock] = deque(maxlen=spare)
         self._requests = 0
         self._taking = new_lock()  # returning takes no lock, since the collector may do it at any moment
@@ -56,20 +56,23 @@ class BufferPool:
             return np.empty(shape, dtype)
         grain = max(1 << size.bit_length() >> 4, 4096)  # so that ragged batches of similar sizes share blocks
         capacity = -(-size // grain) * grain
-        block = self._reuse(capacity) or self._fresh(capacity)
+        most = math.inf if len(self._oversized) < self._most_oversized else capacity
+        block = self._reuse(capacity, most) or self._fresh(capacity)
         # NumPy makes this array the base of every view of it, because its own base is not an array.
         flat = np.frombuffer(block, dtype, count)
         weakref.finalize(flat, _give_back, weakref.ref(self), block)
+        if len(block) > capacity:
+            self._oversized[id(flat)] = flat
         return flat.reshape(shape)
 
-    def _reuse(self, capacity: int) -> memoryview | None:
+    def _reuse(self, least: int, most: float) -> memoryview | None:
         with self._taking, contextlib.suppress(IndexError):
             self._requests += 1
             if self._requests % _REQUESTS_PER_SWEEP == 0:
                 self._trim(idle_since=self._requests - _REQUESTS_PER_SWEEP)
             for _ in range(len(self._free)):
                 block = self._free.pop()  # the latest is the likeliest to be in the cache
-                if capacity <= block.capacity <= self._slack * capacity:
+                if least <= block.capacity <= most:
                     return block.memory
                 self._free.appendleft(block)
         return None

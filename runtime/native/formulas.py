@@ -197,7 +197,7 @@ class Parts(NamedTuple):
     input_axes: Sequence[int | None]
     output_axis: int
     samples: int = 1
-    inner_size: int = 1
+    heads: int = 1
 
 
 class Producer(ABC):

@@ -11,7 +11,7 @@ from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.memory.buffer_pool import POOLED_BYTES, BufferPool, host_bytes
 
-_SLACK = 16  # so that results of changing sizes reuse the memory of the largest
+_OVERSIZED = 2  # the result that a caller still holds, and the next
 
 
 class Memory:
@@ -19,7 +19,7 @@ class Memory:
 
     def __init__(self) -> None:
         self.arenas: list[Array] = []  # for intermediate values; those that no run is using
-        new_pool = partial(BufferPool, host_bytes, 1, POOLED_BYTES, slack=_SLACK)
+        new_pool = partial(BufferPool, host_bytes, 1, POOLED_BYTES, oversized=_OVERSIZED)
         self.pools = defaultdict[Hashable, BufferPool](new_pool)  # for results
 
 

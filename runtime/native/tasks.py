@@ -74,7 +74,7 @@ class Job:
     reads: int
     axes: Sequence[int | None] | None = None
     samples: int = 1  # how many parts the job has by its nature, if they are samples or heads and not mere rows
-    inner_size: int = 1  # of the axis after each of `axes`, if the parts fall apart along that too, as heads do
+    heads: int = 1  # the size of the axis after each of `axes`, if the parts are independent along that too
     sources: Sequence[Any] = ()  # the operators that it computes
     banding: Banding | None = None
     # In a Loop, iteration i computes only `count` items from `start + i * step` on: (start, step, count).

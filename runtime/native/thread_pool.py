@@ -53,9 +53,9 @@ _SPIN_ROUNDS, _SPINS = 400, 64  # an idle worker spins this many rounds of this 
 # id, a rank and a shape, and then its entries.
 _POOL, _TOTAL_WORK, _LOCAL_START, _LOCAL_BYTES, _CHECKS, _FIRST, _END = range(0, 56, 8)
 HEADER_WORDS = 7
-# An entry starts with these, and goes on with its kernel's words. The last three are a Job's band, or end with a
-# Loop's heads.
+# An entry starts with these, and goes on with its kernel's words. The last three are a Job's band.
 _FUNCTION, _ITEMS, _WORK, _LENGTH, _BAND_START, _BAND_STEP, _BAND_COUNT, _WORDS = range(0, 64, 8)
+_HEADS = _BAND_COUNT  # of a Loop, which has no band
 ENTRY_WORDS = 7
 # A launch's first argument is its list, and the second its arena, which starts with the state of a paused launch.
 LIST_SLOT, ARENA_SLOT, FIRST_SLOT = range(3)
@@ -178,7 +178,7 @@ def _iterate(words: Value, frame: Value, first: Value, stop: Value, is_parallel:
     inner, end = _copied(frame), words - _WORDS + load(words - _WORDS + _LENGTH)
     for iteration in loop(first, stop):
         store(inner + ITERATION, iteration)
-        store(inner + SAMPLE, iteration // load(words - _WORDS + _BAND_COUNT))
+        store(inner + SAMPLE, iteration // load(words - _WORDS + _HEADS))
         entry = Variable(words)
         with while_loop(lambda: entry < end):  # noqa: B023
             if is_parallel:

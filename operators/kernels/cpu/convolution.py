@@ -124,14 +124,14 @@ def _correlate(xp: Any, x: Tensor, w: Tensor, window: Window, group: int) -> Ten
         if bands := _bands_of_like_taps(x.shape[0], window):
             return concatenate([_correlate(xp, x, w, band, group) for band in bands], 2)
     images, (filters, members) = channels_last(x), w.shape[:2]
-    # The filters of some whole groups fill a vector, and each channel has equally many.
-    is_narrow = members < LANES and LANES % (filters // group) == 0 and filters % x.shape[1] == 0
-    is_narrow = is_narrow and filters < LANES * x.shape[1]
+    # Whole groups fill a vector of filters, and each channel has equally many of them, but fewer than a vector.
+    copies, spare = divmod(filters, x.shape[1])
+    is_narrow = members < LANES and LANES % (filters // group) == 0 and not spare and copies < LANES
     integers = quantized_form(images)
     weights = integers and quantized_form(w, 0)
     if group > 1 and (members == 1 or is_narrow):
-        order, copies = (*range(2, x.ndim), 1, 0), 1 if is_narrow else filters // group
-        if integers and weights:  # sums of so few whole numbers are exact in float32
+        order, copies = (*range(2, x.ndim), 1, 0), 1 if is_narrow else copies
+        if integers and weights:  # in float32, whose sums are exact up to 258 terms
             taps = weights.values.transpose(order).astype(FLOAT32)
             taps = taps if weights.zero is None else taps - weights.zero.astype(FLOAT32)
             y = slide(integers.values.repeat(copies, -1), window, "add", 0, taps, integers.zero)

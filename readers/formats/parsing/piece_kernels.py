@@ -15,7 +15,7 @@ from blobflow.runtime.jit.memory_kernels import array_at, copy, prefetch
 ADDRESS, SIZE, ENCODING, COUNT, SHAPE = range(5)
 # RAW is the array's own bytes, INTEGER a value in the place of ADDRESS, and STRING one string. The lists are
 # messages whose field 1 is repeated, and TAGGED_FLOATS have a byte between one and the next. STEPS are a
-# FeatureList whose features have equally many values.
+# FeatureList whose features have equally many values. `gather_lists` takes those after STRING.
 MISSING, RAW, INTEGER, STRING, INTEGER_LIST, STRING_LIST, TAGGED_FLOATS, STEPS = range(8)
 BYTES_LIST, FLOAT_LIST, INT64_LIST = 1, 2, 3  # the kinds of a Feature
 

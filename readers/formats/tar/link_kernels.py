@@ -31,6 +31,7 @@ from blobflow.runtime.jit.decorators import inlined, jit
 from blobflow.runtime.jit.memory_kernels import array_at, copy
 
 _LINK_NAME, _LINK_NAME_BYTES = 157, 100  # in a header
+_SPACE, _ZERO = b" 0"
 _LINK_PATH_IS = np.frombuffer(b"linkpath=", np.uint8)
 
 
@@ -93,10 +94,10 @@ def _make_plain(header: Any, size: int) -> None:
     header[TYPE], header[SIZE] = PLAIN, 0x80  # the size follows in binary
     for i in range(1, 12):
         header[SIZE + 12 - i] = size >> min(8 * (i - 1), 63) & 0xFF
-    header[CHECKSUM:TYPE] = 32
+    header[CHECKSUM:TYPE] = _SPACE
     total = byte_sum(header, 0, BLOCK)
     for i in range(6):
-        header[CHECKSUM + 5 - i] = 48 + (total >> 3 * i & 7)
+        header[CHECKSUM + 5 - i] = _ZERO + (total >> 3 * i & 7)
 
 
 @jit

@@ -149,7 +149,9 @@ def _feature_lists(address: int, size: int, table: Any, names: Any, slots: Any, 
 
 
 @inlined
-def _example(address: int, size: int, table: Any, names: Any, slots: Any, lists: Any, pieces: Any, row: int) -> bool:
+def _example(
+    address: int, size: int, table: Any, names: Any, slots: Any, reads_lists: Any, pieces: Any, row: int
+) -> bool:
     """Fills `pieces[row]` from one serialized Example. Returns False if it is malformed or a feature does not fit."""
     data, outer, has_lists = array_at(address, size, np.uint8), 0, False
     while outer < size:
@@ -166,14 +168,14 @@ def _example(address: int, size: int, table: Any, names: Any, slots: Any, lists:
                 pieces[row, column, ENCODING] = MISSING
             elif column >= 0 and not _feature(data, address, feature, feature_end, table, pieces, row, column):
                 return False
-    if lists is not None and has_lists:
+    if reads_lists is not None and has_lists:
         return _feature_lists(address, size, table, names, slots, pieces, row)
     return not has_lists
 
 
 @jit
 def locate(
-    lists: Any,
+    reads_lists: Any,
     addresses: Any,
     sizes: Any,
     table: Any,
@@ -186,7 +188,7 @@ def locate(
 ) -> int:
     """Verifies the records from `first` up to `stop`, and fills their `pieces` (see `parsing/pieces.py`).
 
-    Returns the first row that it refuses, which Python then reads or reports, or `stop`. If `lists` is None, it
+    Returns the first row that it refuses, which Python then reads or reports, or `stop`. If `reads_lists` is None, it
     refuses records with feature lists, and Numba compiles no code for those.
     """
     verified = first
@@ -196,7 +198,7 @@ def locate(
         clear(pieces, row)
         if not (
             row < verified
-            and _example(addresses[row] + HEAD, sizes[row] - FRAME, table, names, slots, lists, pieces, row)
+            and _example(addresses[row] + HEAD, sizes[row] - FRAME, table, names, slots, reads_lists, pieces, row)
             and fill_absent(absent, pieces, row)
         ):
             return row

@@ -146,14 +146,14 @@ class Group:
             job.plan = partial(_plan_producer, kernel.plan, len(self._inputs), fusion, self._scalars)
             if parts := kernel.parts(self._inputs, self.shape):
                 job.axes = [*parts.input_axes, *[parts.output_axis] * (len(views) - len(self._inputs))]
-                job.samples, job.inner_size = parts.samples, parts.inner_size
+                job.samples, job.heads = parts.samples, parts.heads
             if banding := kernel.banding(self._inputs, self.shape):
                 plan = partial(_plan_producer, banding.plan, len(self._inputs), fusion, self._scalars)
                 job.banding = banding._replace(plan=plan)
         elif math.prod(self.shape) != 1:
             axis = next(axis for axis, size in enumerate(self.shape) if size != 1)
             job.axes = None if self.reduced[axis] else [axis] * len(views)
-            job.inner_size = self.shape[axis + 1] if self.reduced[axis + 1 : axis + 2] == (False,) else 1
+            job.heads = self.shape[axis + 1] if self.reduced[axis + 1 : axis + 2] == (False,) else 1
         return job
 
 

@@ -55,7 +55,7 @@ def _started(job: Job, threads: int) -> "_Run | None":
     """Returns a run that starts with this job, if it has parts that are worth running apart."""
     is_short = job.banding and not job.banding.window and hint_of(job.banding.lines) <= _FEW_ROWS * threads
     if job.samples != 1:
-        run = _Run(job.samples, threads, job.inner_size if _goes_by_heads(job, threads) else 1)
+        run = _Run(job.samples, threads, job.heads if _goes_by_heads(job, threads) else 1)
     elif is_short and job.banding and threads > 1 and hint_of(job.banding.lines) >= _LEAST_ROWS * threads:
         # Each layer of a small net takes less time than cores need to exchange its results, so each keeps its rows.
         run = _Run(threads, threads, of_rows=True)
@@ -66,11 +66,11 @@ def _started(job: Job, threads: int) -> "_Run | None":
 
 def _goes_by_heads(job: Job, threads: int) -> bool:
     """Whether a job's samples have heads that are worth a call, and are too large for the cache or too few."""
-    if job.samples == 1 or job.inner_size == 1:
+    if job.samples == 1 or job.heads == 1:
         return False
     size = hint_of(job.views[-1].size) * job.views[-1].dtype.itemsize // hint_of(job.samples)
     is_uneven = is_symbolic(job.samples) or _busy_share(job.samples, threads) < _EVEN_SHARE
-    return size >= _LEAST_PART_BYTES * hint_of(job.inner_size) and (size > CACHED_BYTES or is_uneven)
+    return size >= _LEAST_PART_BYTES * hint_of(job.heads) and (size > CACHED_BYTES or is_uneven)
 
 
 def _busy_share(parts: int, threads: int) -> float:
@@ -147,9 +147,7 @@ class _Run:
         sizes = [view.shape[axis] for view, axis in pairs if axis is not None]
         if self._divides(self.count, sizes):
             return [view if axis is None else view.part(axis, self.count) for view, axis in pairs]
-        if self._heads == 1 or not (
-            self._divides(self._samples, sizes) and self._divides(self._heads, [job.inner_size])
-        ):
+        if self._heads == 1 or not (self._divides(self._samples, sizes) and self._divides(self._heads, [job.heads])):
             return None
         return [view if axis is None else view.part_of_part(axis, self._samples, self._heads) for view, axis in pairs]
 

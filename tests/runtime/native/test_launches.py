@@ -12,6 +12,7 @@ import pytest
 import blobflow as bf
 from blobflow.runtime import profile
 from blobflow.runtime.jit import llvm
+from blobflow.runtime.native.memory import Memory
 from blobflow.runtime.native.thread_pool import PAUSED, thread_pool
 from support.native import assert_close, normal, results, run_in
 from support.nets import net, op
@@ -57,6 +58,16 @@ def test_a_model_skips_its_executor_only_for_feeds_like_the_last():
     for feeds, error in [({"x": x[:3].astype("f8")}, "is float64"), ({"z": x[:3]}, "no input"), ({"x": x[:3].T}, "64")]:
         with pytest.raises(bf.NetError, match=error):
             model.run(feeds)
+
+
+def test_results_that_are_kept_hold_few_blocks_larger_than_themselves():
+    pool, kept, floats = Memory().pools["y"], [], np.dtype(np.float32)
+    large = pool.take((1 << 20,), floats).ctypes.data
+    assert pool.take((1 << 17,), floats).ctypes.data == large
+    for _ in range(10):
+        pool.take((1 << 20,), floats)
+        kept.append(pool.take((1 << 17,), floats))
+    assert sum(array.base.base.nbytes > 2 * array.nbytes for array in kept) == 2
 
 
 def test_a_bad_index_names_its_operator_and_the_next_run_is_right():

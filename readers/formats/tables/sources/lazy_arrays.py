@@ -208,12 +208,10 @@ class _OpenArrays(dict[str, Any]):
         return self.setdefault(name, self.root[name])
 
 
-_kept_open = weakref.WeakValueDictionary[int, _OpenArrays]()
+_kept_open = weakref.WeakKeyDictionary[Table, _OpenArrays]()  # the latest to be opened
 
 
 class Hdf5File(LazyArrays):
-    _kept: _OpenArrays | None = None
-
     def __init__(self, file: ByteSource, wanted: Sequence[str], h5py: Any) -> None:
         self.name, self._h5py = file.name, h5py
         with file.open() as (_, self.watch):
@@ -238,10 +236,11 @@ class Hdf5File(LazyArrays):
     def opened(self) -> Iterator[_OpenArrays]:
         """Opening takes longer than reading a row group, so a few files stay open. Each holds some megabytes."""
         try:
-            if (arrays := self._kept) is None:
-                arrays = _OpenArrays(self._h5py.File(_MappedReader(self._data), "r"))
-                if len(_kept_open) < _MOST_OPEN_FILES:
-                    self._kept = _kept_open[id(arrays)] = arrays
+            if (arrays := _kept_open.get(self)) is None:
+                arrays = _kept_open[self] = _OpenArrays(self._h5py.File(_MappedReader(self._data), "r"))
+                for earlier in _kept_open.keyrefs()[:-_MOST_OPEN_FILES]:
+                    if (table := earlier()) is not None:
+                        _kept_open.pop(table, None)
             yield arrays
         except (OSError, KeyError, RuntimeError, OverflowError) as error:
             self.check_unchanged()
