@@ -119,7 +119,8 @@ def test_secrets_reach_the_server_and_nothing_that_is_kept(web, only_loopback):
         ws.restore("checkpoint")
     with bf.Workspace(allow_urls=signed(url, "renewed")) as ws:
         ws.restore("checkpoint")
-        assert ws.reader("reader").state_dict() == state["readers"]["reader"]
+        uncounted = {"counts": None}  # how many shards have been counted depends on how far the downloads had come
+        assert ws.reader("reader").state_dict() | uncounted == state["readers"]["reader"] | uncounted
         assert web.server.requests[-1][1].endswith("renewed")
 
 
