@@ -3,15 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable
-from functools import partial
 
 import numpy as np
 
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.memory.buffer_pool import POOLED_BYTES, BufferPool, host_bytes
-
-_OVERSIZED = 2  # the result that a caller still holds, and the next
+from blobflow.runtime.memory.buffer_pool import ResultPool
 
 
 class Memory:
@@ -19,8 +16,7 @@ class Memory:
 
     def __init__(self) -> None:
         self.arenas: list[Array] = []  # for intermediate values; those that no run is using
-        new_pool = partial(BufferPool, host_bytes, 1, POOLED_BYTES, oversized=_OVERSIZED)
-        self.pools = defaultdict[Hashable, BufferPool](new_pool)  # for results
+        self.pools = defaultdict[Hashable, ResultPool](ResultPool)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:

@@ -12,7 +12,7 @@ import pytest
 import blobflow as bf
 from blobflow.runtime import profile
 from blobflow.runtime.jit import llvm
-from blobflow.runtime.native.memory import Memory
+from blobflow.runtime.memory.buffer_pool import ResultPool
 from blobflow.runtime.native.thread_pool import PAUSED, thread_pool
 from support.native import assert_close, normal, results, run_in
 from support.nets import net, op
@@ -60,14 +60,15 @@ def test_a_model_skips_its_executor_only_for_feeds_like_the_last():
             model.run(feeds)
 
 
-def test_results_that_are_kept_hold_few_blocks_larger_than_themselves():
-    pool, kept, floats = Memory().pools["y"], [], np.dtype(np.float32)
-    large = pool.take((1 << 20,), floats).ctypes.data
-    assert pool.take((1 << 17,), floats).ctypes.data == large
-    for _ in range(10):
-        pool.take((1 << 20,), floats)
-        kept.append(pool.take((1 << 17,), floats))
-    assert sum(array.base.base.nbytes > 2 * array.nbytes for array in kept) == 2
+def test_a_small_result_borrows_a_large_block_and_frees_the_rest_if_it_is_kept():
+    pool, kept, floats = ResultPool(), [], np.dtype(np.float32)
+    for number in range(5):
+        pool.take((1 << 20,), floats).fill(-1)
+        kept.append(pool.take((100_001,), floats))
+        kept[-1].fill(number)
+    assert all((array == number).all() for number, array in enumerate(kept))
+    # Linux gives freed pages back as zeros.
+    assert [np.frombuffer(array.base.base, floats)[500_000] for array in kept] == [0, 0, 0, 0, -1]
 
 
 def test_a_bad_index_names_its_operator_and_the_next_run_is_right():

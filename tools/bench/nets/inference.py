@@ -152,7 +152,7 @@ def n9(settings: Settings) -> Iterator[Figure]:
     models = [(model, model.length) for model in zoo.find(settings, with_caffe2=False) if model.length]
     if not models:
         raise Skip("no model has a free length or width (see --paddle-models)")
-    peak = isolated(peak_flops, default_threads(), settings.seconds / 6)
+    peak = default_threads() * isolated(peak_flops, 1, settings.seconds / 6)  # no lower than that of all at once
     for model, usual in models:
         lengths = new_lengths(usual, round(_SHAPES_A_SECOND * settings.seconds), model.multiple)
         measure = partial(_at_new_shapes, lengths)
