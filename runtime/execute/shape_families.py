@@ -1,7 +1,9 @@
 """Compile once, bind often: a segment that is compiled over symbolic sizes serves a whole family of shapes."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import fields
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from blobflow.runtime.compile.rewrites.block import Block, Call
@@ -44,6 +46,9 @@ def with_symbols(scope: SizeScope, specs: Mapping[int, Any], varying: Mapping[in
     }
 
 
+_apart_from_shape = attrgetter(*(field.name for field in fields(Spec) if field.compare and field.name != "shape"))
+
+
 class ShapeFamily:
     """A rewritten block and its steps, for the symbolic `specs`. The other inputs have the signatures in `fixed`."""
 
@@ -60,7 +65,7 @@ class ShapeFamily:
         hints = [*{hint_of(size): None for spec in specs.values() for size in spec.shape if is_symbolic(size)}]
         self._patterns = {
             value: (
-                spec.but(shape=()),
+                _apart_from_shape(spec),
                 [(hints.index(hint_of(n)), None) if is_symbolic(n) else (-1, n) for n in spec.shape],
             )
             for value, spec in specs.items()
@@ -76,7 +81,7 @@ class ShapeFamily:
         symbols: dict[int, int] = {}
         for value, (shapeless, pattern) in self._patterns.items():
             spec: Any = spec_of(value)
-            if spec is None or len(spec.shape or ()) != len(pattern) or spec.but(shape=()) != shapeless:
+            if spec is None or len(spec.shape or ()) != len(pattern) or _apart_from_shape(spec) != shapeless:
                 return None
             for size, (symbol, number) in zip(spec.shape, pattern, strict=True):
                 if size != (number if symbol < 0 else symbols.setdefault(symbol, size)):

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 from blobflow.runtime import profile
 from blobflow.runtime.ir.spec import DType, altered
 from blobflow.runtime.ir.symbolic import hint_of, is_symbolic
+from blobflow.runtime.ir.templates import Template
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.memory.buffer_pool import POOLED_BYTES
 from blobflow.runtime.native.launch_list import link
@@ -18,7 +19,6 @@ from blobflow.runtime.native.memory import Memory, aligned_empty
 from blobflow.runtime.native.nodes import ARRAY, Node, ancestors
 from blobflow.runtime.native.scheduling.scheduler import Scheduler
 from blobflow.runtime.native.scheduling.tiling import tile
-from blobflow.runtime.native.tasks import leaves
 from blobflow.runtime.native.thread_pool import (
     DONE,
     MISMATCH,
@@ -98,9 +98,10 @@ class Launch:
         self._inputs = [(node.shape, node.dtype) for node in inputs]
         self._symbolic = np.flatnonzero(list(map(is_symbolic, self._list.words)))
         self._words = np.array(list(map(hint_of, self._list.words)), np.int64)
-        self._numbers: Any = self._list.arena_bytes, self._list.work, self._inputs, self._allocations, self._outputs
-        if not any(map(is_symbolic, leaves(self._numbers))):
-            self._settle(self._numbers)
+        numbers = self._list.arena_bytes, self._list.work, self._inputs, self._allocations, self._outputs
+        self._numbers = Template(numbers)
+        if not self._numbers.sizes:
+            self._settle(numbers)
 
     @property
     def allocates_results(self) -> bool:
@@ -109,12 +110,12 @@ class Launch:
 
     def sizes(self) -> list[Any]:
         """The symbolic sizes whose values `bound` takes."""
-        return [self._list.words[i] for i in self._symbolic] + list(filter(is_symbolic, leaves(self._numbers)))
+        return [self._list.words[i] for i in self._symbolic] + self._numbers.sizes
 
     def bound(self, values: Array) -> "Launch":
         bound = altered(self, _words=self._words.copy())
         bound._words[self._symbolic] = values[: len(self._symbolic)]
-        bound._settle(_substituted(self._numbers, iter(values[len(self._symbolic) :].tolist())))
+        bound._settle(self._numbers.filled(values[len(self._symbolic) :].tolist()))
         return bound
 
     def _settle(self, numbers: Any) -> None:
@@ -205,9 +206,3 @@ def matcher(examples: Sequence[Array]) -> Callable[..., int]:
     views = [View.dense(array.shape, array.dtype) for array in examples]
     words = np.array(link([], views, [], reuses=False).words, np.int64)
     return partial(thread_pool().launch, words, np.zeros(STATE_BYTES, np.uint8))
-
-
-def _substituted(tree: Any, values: Iterator[int]) -> Any:
-    if isinstance(tree, tuple | list):
-        return tuple([_substituted(branch, values) for branch in tree])
-    return next(values) if is_symbolic(tree) else tree

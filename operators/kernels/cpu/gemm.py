@@ -60,7 +60,7 @@ from blobflow.runtime.native.views import Sizes, View, collapsed
 
 _MAX_ROWS = 240  # of an item
 _ROWS_IN_L1 = 48  # of an item that has several panels
-_MAX_STEPS = 256  # of a chunk of K, whose packed panel serves all of an item's rows before the next is read
+_MAX_STEPS = 768  # of a chunk of K, whose packed panel serves all of an item's rows before the next is read
 _CACHED_BYTES = 1 << 17  # of B, for one item
 _PACKED_STEPS = 128  # of an item of packing
 _TABLE_LANES = 8

@@ -146,7 +146,7 @@ def test_conv_transpose(tuned, window, group, taken, given, epilogue):
     check_with_epilogue(tuned, ops, feeds, 1 if order == "NCHW" else len(x) - 1, epilogue)
 
 
-@given(rows=st.integers(1, 30), features=CHANNELS | st.just(700), columns=CHANNELS, epilogue=EPILOGUES)
+@given(rows=st.integers(1, 30), features=CHANNELS | st.just(1700), columns=CHANNELS, epilogue=EPILOGUES)
 def test_fc(tuned, rows, features, columns, epilogue):
     feeds = normal(x=(rows, features, 1), w=(columns, features), b=columns)
     check_with_epilogue(tuned, [op("FC", "x w b", "y")], feeds, 1, epilogue)
