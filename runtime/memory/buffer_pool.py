@@ -117,7 +117,7 @@ class ResultPool(BufferPool):
 
 def _release_unused(flat: Array) -> None:
     """Frees the whole pages of an array's block that lie past its end."""
-    block = np.frombuffer(flat.base, np.uint8)  # type: ignore[call-overload]
+    block = np.frombuffer(flat.base, np.uint8)  # type: ignore[arg-type]
     unused = block[flat.nbytes + -(block.ctypes.data + flat.nbytes) % mmap.PAGESIZE :]
     size = len(unused) - len(unused) % mmap.PAGESIZE
     ctypes.CDLL(None).madvise(ctypes.c_void_p(unused.ctypes.data), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
