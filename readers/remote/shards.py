@@ -34,6 +34,7 @@ ROW_BITS = 32  # a record's id is its shard's number, and in so many bits its ro
 _MOST_AHEAD, _MOST_BYTES_AHEAD = 2 * DOWNLOADS, 4 << 30  # past the shards that are being read
 _KEPT_SHARDS = 256  # of those to come, which stay open if a worker has opened them early
 _KEPT_VIEWS = 4
+_LEAST_LANES = 4  # downloads at once
 _COUNTED_AT_ONCE = 4  # of other processes' shards
 _PATIENCE_SECONDS = 5.0  # for the job's other processes to count their own shards
 
@@ -123,8 +124,16 @@ class RemoteShards(Store):
         room = min(cache.limit_bytes() // 2 // local_processes() - self.sizes[current].sum(), _MOST_BYTES_AHEAD)
         fitting = int(self.sizes[later].cumsum().searchsorted(room, "right"))
         ahead = min(max(1, fitting), (4 if is_under_way else 2) * len(current) + 4 * self._passed, _MOST_AHEAD)
-        for number in [*current, *later[:ahead]]:
-            self._start(number, only_to_count=False)
+        numbers = [*current, *later[:ahead]]
+        # The first batch waits for the current shards, so at the start each later one follows one of those.
+        lanes = len(numbers) if is_under_way else max(len(current), _LEAST_LANES)
+        for lane in range(lanes):
+            if lacking := [n for n in numbers[lane::lanes] if n not in self._open and n not in self._opening]:
+                self._pool.submit(partial(self._open_in_turn, lacking))
+
+    def _open_in_turn(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._open_shard(number, only_to_count=False)
 
     def _start(self, number: int, only_to_count: bool) -> None:
         if number not in self._open and number not in self._opening:

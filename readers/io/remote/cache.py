@@ -56,6 +56,8 @@ class Draft:
         left = memoryview(data)
         while left:
             written = os.pwrite(self.descriptor, left, offset)
+            with contextlib.suppress(AttributeError):  # on Linux this starts the writing that `fsync` will wait for
+                os.posix_fadvise(self.descriptor, offset, written, os.POSIX_FADV_DONTNEED)
             offset, left = offset + written, left[written:]
 
 

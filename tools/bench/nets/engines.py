@@ -20,7 +20,7 @@ BLOBFLOW, OPENVINO, ONNX_RUNTIME = "Model.run", "OpenVINO", "ONNX Runtime"
 WARM_UP_SHAPES = 8
 _WARM_UP_CALLS = 3  # fusion compiles only once a shape has repeated
 _NAP_SECONDS, _MOST_NAPS = 0.01, 200
-_CHECK_EVERY = 8  # keeping the results of every shape would make each call allocate new memory
+_CHECK_EVERY = 8
 
 Feeds: TypeAlias = Mapping[str, Array]
 Run: TypeAlias = Callable[[Feeds], Any]  # returns the outputs in order, as a list or a mapping
@@ -168,7 +168,7 @@ def at_new_shapes(trial: Trial, lengths: Sequence[int]) -> Timing:
         milliseconds, results = timed(feeds)
         new.append(milliseconds)
         if number % _CHECK_EVERY == 0:
-            kept += _outputs(results)
+            kept += [output.copy() for output in _outputs(results)]  # the repeated calls keep no result either
     if trial.engine == BLOBFLOW:
         for feeds in inputs[WARM_UP_SHAPES:]:
             repeated.append(statistics.median([timed(feeds)[0] for _ in range(_WARM_UP_CALLS + 3)][_WARM_UP_CALLS:]))
