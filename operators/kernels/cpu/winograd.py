@@ -9,7 +9,7 @@ result that is not finite declines the launch.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ from blobflow.runtime.jit.emitter import (
     vectors,
     when,
 )
-from blobflow.runtime.jit.llvm import LANES
+from blobflow.runtime.jit.llvm import LANES, REGISTERS
 from blobflow.runtime.native.formulas import Epilogue, EpilogueVariant, Parts, Producer
 from blobflow.runtime.native.nodes import KERNEL
 from blobflow.runtime.native.tasks import Task, unravel
@@ -221,17 +221,25 @@ def _transform_output(
     frame: Value, given: _Arguments, variant: _Variant, block: Sequence[Value], row: Value, panel: Value
 ) -> None:
     (sample, down, across), (height, width, filters), (side, tile, epilogue) = block, given.output, variant
-    left, span = panel * (tile.vectors * LANES), side + 2
+    left = panel * (tile.vectors * LANES)
     for channel, mask in vectors(left, minimum(left + tile.vectors * LANES, filters), LANES):
-        start = given.products.at(row) + 4 * (channel - left)
-        for j in range(span):  # in place, since there are more products than registers
-            column = [start + (i * span + j) * tile.row_bytes for i in range(span)]
-            results = _backward([load(address, FLOAT32, LANES) for address in column])
-            for address, result in zip(column, results, strict=False):
-                store(address, result)
-        for i in loop(0, minimum(height - down * side, side)):
-            line = start + i * (span * tile.row_bytes)
-            results = _backward([load(line, FLOAT32, LANES, offset=j * tile.row_bytes) for j in range(span)])
-            for j, result in enumerate(results):
-                with when((cell := across * side + j) < width, likely=True):
-                    epilogue.apply(given.epilogue, frame, [(result, (sample, down * side + i, cell, channel), mask)])
+        for i, line in _columns_transformed(given.products.at(row) + 4 * (channel - left), side, tile.row_bytes):
+            for j, result in enumerate(_backward(line)):
+                at = sample, down * side + i, across * side + j, channel
+                with when((at[1] < height) & (at[2] < width), likely=True):
+                    epilogue.apply(given.epilogue, frame, [(result, at, mask)])
+
+
+def _columns_transformed(start: Value, side: int, stride: int) -> Iterator[tuple[Value | int, Sequence[Value]]]:
+    """Emits the transform of each column of a block's products, and yields the rows that result, with their numbers."""
+    span = side + 2
+    addresses = [[start + (i * span + j) * stride for i in range(span)] for j in range(span)]
+    columns = (_backward([load(address, FLOAT32, LANES) for address in column]) for column in addresses)
+    if span * span <= REGISTERS:
+        yield from enumerate(zip(*columns, strict=True))
+        return
+    for column, results in zip(addresses, columns, strict=True):  # in place, since the registers cannot hold them
+        for address, result in zip(column, results, strict=False):
+            store(address, result)
+    for i in loop(0, side):
+        yield i, [load(start + i * (span * stride), FLOAT32, LANES, offset=j * stride) for j in range(span)]
