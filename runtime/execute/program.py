@@ -281,11 +281,8 @@ class Program(Interpreter):
                 self._hoisted, nodes = len(hoisted), list(dict.fromkeys([*hoisted, *nodes]))
             self._live = set(nodes)
             self._last_consumer = {value: node for node in nodes for value in node.inputs}
-            self._blank, self._constants, self._nodes = (
-                blank,
-                dict.fromkeys(numbers),
-                nodes,
-            )  # together, whatever interrupts
+            known = dict.fromkeys(numbers)
+            self._blank, self._constants, self._nodes = blank, known, nodes  # together, whatever interrupts
         self._add_constants(env)
 
     def _add_constants(self, env: Env) -> None:

@@ -23,15 +23,9 @@ from blobflow.readers.stores.store import ColumnStore, NoSuchField, picked
 from blobflow.runtime.op.declarations import declared_spec
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.mixing import Mix, MixedDatabase
+from blobflow.streaming.nets import padding
 from blobflow.streaming.nets.lengths import bucket_arguments, computed_lengths, is_computed
 from blobflow.streaming.nets.map_trial import declare_results
-from blobflow.streaming.nets.padding import (
-    add_padding,
-    allow_any_length,
-    allow_any_length_from_map,
-    mask_of,
-    with_masks,
-)
 from blobflow.streaming.nets.preprocessing import Preprocessed, add_preprocessing, picture_fields
 from blobflow.streaming.nets.sources import FieldLike, GeneratedNet, declaration_of, is_net, listed_files, write_net
 from blobflow.streaming.nets.unsigned import add_widening, as_signed
@@ -118,11 +112,11 @@ def _batched(
     net = prepared.net
     if "map" in keywords.options:
         declare_results(net, workspace, asked or ())
-        allow_any_length_from_map(net, workspace, _sequences(keywords))
+        padding.allow_any_length_from_map(net, workspace, _sequences(keywords))
     if keywords.pad:
         bucket, max_tokens = bucket_arguments(net)
-        add_padding(net, workspace, keywords.pad, {bucket: max_tokens})
-        prepared = replace(prepared, names=with_masks(prepared.names, keywords.pad), padded=list(keywords.pad))
+        padding.add_padding(net, workspace, keywords.pad, {bucket: max_tokens})
+        prepared = replace(prepared, names=padding.with_masks(prepared.names, keywords.pad), padded=list(keywords.pad))
     if measures and is_computed(net):
         return replace(prepared, lengths=computed_lengths(net, workspace, keywords.selection[0]))
     return prepared
@@ -226,7 +220,7 @@ def _of_data_set(
     if asked == []:
         raise NetError("fields= is empty, so the batches would be too")
     arguments = keywords.arguments
-    read = [field for field in asked or () if field.name not in (*ROW_FIELDS, *map(mask_of, keywords.pad))]
+    read = [field for field in asked or () if field.name not in (*ROW_FIELDS, *map(padding.mask_of, keywords.pad))]
     if read:  # a field that decides the batches is read even if they leave it out
         read += [
             FieldDef(name=name)
@@ -251,7 +245,7 @@ def _of_data_set(
     add_widening(net, keywords.unsigned)
     # A column store's dims are those of all its records.
     if not isinstance(_database_of(net, workspace).head().shards()[0], ColumnStore):
-        allow_any_length(net, _sequences(keywords))
+        padding.allow_any_length(net, _sequences(keywords))
     if options:
         if written.texts and callable(options.get("map")):
             options["map"] = _taking_text(options["map"], written.texts)
