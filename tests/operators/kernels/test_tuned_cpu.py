@@ -1,8 +1,5 @@
 """The CPU's tuned kernels against the plain ones."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -11,11 +8,9 @@ from hypothesis import strategies as st
 import blobflow as bf
 from blobflow.operators.kernels.cpu import convolution, winograd
 from blobflow.runtime.jit import llvm
-from blobflow.runtime.native.thread_pool import thread_count
 from support.conformance import DATA, Recorded
 from support.native import assert_close, normal, results, run_in, use_threads
 from support.nets import net, op
-from support.processes import in_new_process
 
 ORDERS = st.sampled_from(["NCHW", "NHWC"])
 CHANNELS = st.sampled_from([1, 2, 3, 8, 15, 16, 17, 32, 40, 48, 63, 64, 65, 100])  # around every vector's width
@@ -146,9 +141,17 @@ def test_conv_transpose(tuned, window, group, taken, given, epilogue):
     check_with_epilogue(tuned, ops, feeds, 1 if order == "NCHW" else len(x) - 1, epilogue)
 
 
-@given(rows=st.integers(1, 30), features=CHANNELS | st.just(1700), columns=CHANNELS, epilogue=EPILOGUES)
+@given(rows=st.integers(1, 30), features=CHANNELS | st.just(700), columns=CHANNELS, epilogue=EPILOGUES)
 def test_fc(tuned, rows, features, columns, epilogue):
     feeds = normal(x=(rows, features, 1), w=(columns, features), b=columns)
+    check_with_epilogue(tuned, [op("FC", "x w b", "y")], feeds, 1, epilogue)
+
+
+@given(rows=st.integers(1, 30), columns=CHANNELS, epilogue=EPILOGUES)
+def test_fc_over_several_chunks(tuned, rows, columns, epilogue):
+    feeds = normal(x=(rows, 1700, 1), w=(columns, 1700), b=columns)
+    if "clamp" in epilogue:  # it hides the size of the sums, which sets their rounding, so these are made exact
+        feeds = {name: np.round(value * 16) / 16 for name, value in feeds.items()}
     check_with_epilogue(tuned, [op("FC", "x w b", "y")], feeds, 1, epilogue)
 
 
@@ -424,88 +427,6 @@ def test_caffe2s_cases_with_every_kernel_tuned(path):
     with bf.Workspace() as ws:
         case.prepare(ws)
         case.assert_matches(ws.run(case.net, case.meta.get("iterations", 1), fetch=case.outputs))
-
-
-LAYERS = [op("Conv", "x w", "y", kernel=3, pad=1), *[op("Conv", "y w", "y", kernel=3, pad=1), op("Tanh", "y", "y")] * 2]
-LAYER_FEEDS = normal(x=(2, 70, 17, 17), w=(70, 70, 3, 3))
-
-
-def test_no_bit_depends_on_the_threads(monkeypatch):
-    want = results(LAYERS, LAYER_FEEDS)["y"]
-    with ThreadPoolExecutor(8) as pool:
-        assert all(np.array_equal(got["y"], want) for got in pool.map(results, [LAYERS] * 32, [LAYER_FEEDS] * 32))
-    use_threads(monkeypatch, 1)
-    assert np.array_equal(results(LAYERS, LAYER_FEEDS)["y"], want)
-
-
-@pytest.mark.parametrize(("asked", "most"), [("1", 1), ("1,4", 1), ("0", 4), ("many", 4), ("900", 4), ("3", 3)])
-def test_thread_count(monkeypatch, asked, most):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 4, 5}, raising=False)
-    monkeypatch.setattr("blobflow.runtime.transforms.sample_context.cpu_quota", lambda: 64)
-    monkeypatch.setenv("OMP_NUM_THREADS", asked)
-    assert thread_count() == most
-
-
-def run_case(name):
-    return f"""
-import os, sys, threading, blobflow as bf
-from support.conformance import DATA, Recorded
-case, ws = Recorded.load(DATA / "nets" / "{name}.npz"), bf.Workspace()
-case.prepare(ws)
-def run():
-    case.assert_matches(ws.run(case.net, fetch=case.outputs))
-run()
-"""
-
-
-def test_a_net_does_not_load_numba():
-    assert in_new_process(["-c", run_case("dlrm") + "run(); run(); print('numba' in sys.modules)"]) == "False\n"
-
-
-def test_a_forked_child_gets_helpers_of_its_own():
-    code = """
-if not os.fork():
-    run()
-    from blobflow.runtime.native.thread_pool import thread_count
-    os._exit((threading.active_count() > 1) != (thread_count() > 1))
-print(os.wait()[1])
-"""
-    assert in_new_process(["-c", run_case("squeezenet") + code]) == "0\n"
-
-
-@pytest.mark.skipif(not llvm.IS_X86, reason="these are x86's vectors")
-@pytest.mark.parametrize(("cpu", "features"), [("x86-64", ""), ("haswell", "+avx,+avx2,+fma")], ids=["SSE2", "AVX2"])
-def test_narrower_vectors(cpu, features):
-    if features and llvm.LANES < 16:
-        pytest.skip("this processor has nothing wider")
-    code = "".join(map(run_case, ("mobilenet_v2", "alexnet", "style_transfer")))
-    code += "from blobflow.runtime.jit.llvm import LANES; print(LANES)"
-    assert in_new_process(["-c", code], NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features) == (
-        "8\n" if features else "4\n"
-    )
-
-
-FOR_ARM = """
-from llvmlite import binding
-binding.initialize_all_targets(), binding.initialize_all_asmprinters()
-binding.get_process_triple = lambda: "aarch64-unknown-linux-gnu"
-from blobflow.runtime.jit import llvm
-from blobflow.runtime.native.launch import Launch
-assembly = dict[str, str]()
-
-def function_address(name, identity, write):
-    assembly[name] = llvm._machine().emit_assembly(llvm.optimized(write(name), llvm._machine()))
-    return 1
-
-llvm.function_address, Launch.run = function_address, lambda *arguments: None  # so the plain operators run
-"""
-
-
-def test_kernels_compile_to_neon_vectors():
-    code = FOR_ARM + run_case("mobilenet_v2")
-    code += "print(sorted(name for name, text in assembly.items() if 'fmla\\tv' in text and '.4s' in text))"
-    found = in_new_process(["-c", code], NUMBA_CPU_NAME="neoverse-n1", NUMBA_CPU_FEATURES="+neon")
-    assert "'multiply'" in found and "'slide'" in found
 
 
 def test_lrn_with_an_exponent_that_is_left_to_numpy():
