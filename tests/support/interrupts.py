@@ -3,6 +3,7 @@
 import contextlib
 import dis
 import functools
+import gc
 import os
 import signal
 import sys
@@ -29,11 +30,12 @@ def _instructions(code):
 
 def _is_finalizer(frame):
     """Python prints and drops what is raised there."""
-    while frame and frame.f_code.co_name != "__del__" and not frame.f_code.co_filename.endswith(_WEAK):
+    while frame and frame.f_code.co_name not in _HOOKS and not frame.f_code.co_filename.endswith(_WEAK):
         frame = frame.f_back
     return bool(frame)
 
 
+_HOOKS = ("__del__", "gc_callback")  # the second is Hypothesis's
 _WEAK = ("weakref.py", "_weakrefset.py", "simulated.py")
 
 
@@ -77,13 +79,18 @@ def interrupted_at(place, call, handler=lambda: None):
                 calling[id(frame)] = now
         return on_instruction
 
+    # No collection may start meanwhile. Numba's dispatcher allocates between finding a profile function and calling it,
+    # so it calls a null pointer if code that the collector runs there has come to `arrive`.
+    thresholds = gc.get_threshold()
     try:
+        gc.set_threshold(0)
         sys.setprofile(on_builtin), sys.settrace(on_call)
         call()
     except KeyboardInterrupt:
         return True
     finally:
         sys.settrace(None), sys.setprofile(None)
+        gc.set_threshold(*thresholds)
     return False
 
 
