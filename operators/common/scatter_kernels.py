@@ -10,8 +10,8 @@ from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.jit.emitter import load, loop, prefetch, store, vectors
 from blobflow.runtime.jit.llvm import LANES
-from blobflow.runtime.native.array_kernel import ArrayKernel
 from blobflow.runtime.native.formulas import Fusion, part_at, traced_rule
+from blobflow.runtime.native.host_kernel import HostKernel, host_kernel
 from blobflow.runtime.native.rows import RowLayout, later_index, row_index, update_rows
 from blobflow.runtime.native.tasks import Pointer
 
@@ -21,11 +21,8 @@ def row_updater(
 ) -> Callable[..., int]:
     """Returns a function of contiguous arrays: `(numbers, indices, values, *tables, *extras)`. See `update_rows`."""
     fusion, scalars = traced_rule(rule, dtype, numbers + tables + 1)
-    kernel = _kernel(_update, fusion, len(scalars), numbers, tables, RowLayout(1 if width == 1 else LANES, True))
+    kernel = host_kernel(_update, fusion, len(scalars), numbers, tables, RowLayout(1 if width == 1 else LANES, True))
     return functools.partial(kernel, np.array(scalars, np.int64))
-
-
-_kernel = functools.lru_cache(maxsize=64)(ArrayKernel)
 
 
 def _update(rule: Fusion, scalars: int, numbers: int, tables: int, layout: RowLayout, *arrays: Pointer) -> None:
@@ -36,7 +33,7 @@ def _update(rule: Fusion, scalars: int, numbers: int, tables: int, layout: RowLa
 
 def add_rows(sums: Array, indices: Array, values: Array) -> None:
     """Adds (outer, count, inner) values to (outer, size, inner) sums. The indices have 1 or `outer` rows."""
-    _kernel(_add, RowLayout.of(values.shape[2], sums[0].nbytes))(sums, indices, values)
+    host_kernel(_add, RowLayout.of(values.shape[2], sums[0].nbytes))(sums, indices, values)
 
 
 def _add(layout: RowLayout, sums: Pointer, indices: Pointer, values: Pointer) -> None:
@@ -46,7 +43,7 @@ def _add(layout: RowLayout, sums: Pointer, indices: Pointer, values: Pointer) ->
         update_rows(rule, (), layout, (), places, part_at(values, outer), [part_at(sums, outer)])
 
 
-@ArrayKernel
+@HostKernel
 def copy_rows(target: Pointer, source: Pointer, indices: Pointer) -> None:
     """Copies the rows at the indices between two contiguous matrices of one shape."""
     for position in loop(0, indices.shape[0]):

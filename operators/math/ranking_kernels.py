@@ -1,7 +1,5 @@
 """The positions of each row's few largest or smallest floats. Ties go to the lower index, and NaN comes last."""
 
-import functools
-
 import numpy as np
 from llvmlite import ir
 
@@ -26,17 +24,16 @@ from blobflow.runtime.jit.emitter import (
     when,
     while_loop,
 )
-from blobflow.runtime.native.array_kernel import ArrayKernel
+from blobflow.runtime.native.host_kernel import host_kernel
 from blobflow.runtime.native.tasks import Pointer
 
 _ABSENT = 2**31 - 1  # the key of a lane past the end of a row
-_kernel = functools.cache(ArrayKernel)
 
 
 def top_positions(rows: Array, count: int, largest: bool) -> Array:
     """`rows` is a contiguous matrix with at least `count` columns, which is at most 32."""
     positions = np.zeros((len(rows), count), np.int64)
-    _kernel(_select, largest, max(16, 2 << (count - 1).bit_length()))(rows, positions)
+    host_kernel(_select, largest, max(16, 2 << (count - 1).bit_length()))(rows, positions)
     return positions
 
 

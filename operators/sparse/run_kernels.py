@@ -21,7 +21,7 @@ from blobflow.runtime.jit.emitter import (
     vectors,
 )
 from blobflow.runtime.jit.llvm import LANES
-from blobflow.runtime.native.array_kernel import ArrayKernel
+from blobflow.runtime.native.host_kernel import HostKernel
 from blobflow.runtime.native.loop_nests import move_bytes
 from blobflow.runtime.native.tasks import Pointer
 
@@ -31,7 +31,7 @@ def _length(lengths: Pointer, segment: Value, room: Value) -> Value:
     return minimum(length.view("u8"), room.view("u8")).view(INT64)
 
 
-@ArrayKernel
+@HostKernel
 def total_length(lengths: Pointer) -> Value:
     """Returns their sum, or -1 if one is negative or past int32."""
     total, bits = (Variable(constant(0, INT64, LANES)) for _ in range(2))
@@ -42,7 +42,7 @@ def total_length(lengths: Pointer) -> Value:
     return select(bits.reduced(operator.or_) >> 31 == 0, total.reduced(operator.add), -1)
 
 
-@ArrayKernel
+@HostKernel
 def fill_positions(lengths: Pointer, y: Pointer) -> None:
     """Numbers each segment's int32 elements from 0. Whole vectors spill into later segments, which overwrite them."""
     start, size = Variable(0), y.shape[0]
@@ -68,4 +68,4 @@ def _move_segments(packs: bool, lengths: Pointer, rows: Pointer, block: Pointer)
         start.set(start + length)
 
 
-pack, unpack = ArrayKernel(_move_segments, True), ArrayKernel(_move_segments, False)
+pack, unpack = HostKernel(_move_segments, True), HostKernel(_move_segments, False)

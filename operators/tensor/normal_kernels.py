@@ -31,7 +31,7 @@ from blobflow.runtime.jit.emitter import (
     while_loop,
 )
 from blobflow.runtime.jit.llvm import IS_X86
-from blobflow.runtime.native.array_kernel import ArrayKernel
+from blobflow.runtime.native.host_kernel import HostKernel
 from blobflow.runtime.native.tasks import Pointer
 
 _MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
@@ -94,7 +94,7 @@ def _in_tail(generator: _Pcg64) -> Value:
     return x + _TAIL
 
 
-@ArrayKernel
+@HostKernel
 def _fill(state: Pointer, ziggurat: Pointer, moments: Pointer, y: Pointer) -> None:
     generator, count = _Pcg64(state), Variable(0)
     mean, std = (load(moments.at(i), FLOAT32) for i in range(2))

@@ -1,11 +1,9 @@
 """A formula as a kernel for the host, which reads each record where it lies."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from blobflow.readers.transforms.host_kernels import HostKernel
 from blobflow.runtime.ir.formula import Formula
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.jit.emitter import (
@@ -25,6 +23,8 @@ from blobflow.runtime.jit.emitter import (
     when,
 )
 from blobflow.runtime.native.formulas import Evaluator, Fusion
+from blobflow.runtime.native.host_kernel import host_kernel
+from blobflow.runtime.native.tasks import Pointer
 
 _LINE = 64
 _STREAMED_BYTES = 2 << 20  # results this large will not stay in the cache, and writing past it halves the traffic
@@ -38,11 +38,11 @@ def apply(formula: Formula, x: Array, is_scattered: bool, operands: Sequence[Arr
         starts = x if is_scattered else np.array([x.ctypes.data])
         table = np.array([(matrix.ctypes.data, *matrix.shape) for matrix in (*operands, *outputs)])
         streams = is_scattered and outputs[0].nbytes >= _STREAMED_BYTES
-        _kernel(formula)(starts.ctypes.data, len(starts), len(outputs[0]) // len(starts), table.ctypes.data, streams)
+        host_kernel(_fused, formula)(starts, len(outputs[0]) // len(starts), table, streams)
 
 
-@functools.lru_cache(maxsize=256)
-def _kernel(formula: Formula) -> HostKernel:
+def _fused(formula: Formula, starts: Pointer, height: Value, table: Pointer, streams: Value) -> None:
+    """Before each run of columns, it prefetches the same run of a later record, so reading overlaps writing."""
     fusion, source = Fusion(formula.steps, formula.outputs), formula.steps[0].dtype
     operands = [step.dtype for step in formula.steps if step.name == "operand"]
     dtypes = [*operands, *(formula.steps[output].dtype for output in formula.outputs)]
@@ -59,29 +59,25 @@ def _kernel(formula: Formula) -> HostKernel:
             target, value = rows[k] + column * dtypes[k].itemsize, evaluate(output).splat(lanes)
             store_past_cache(target, value) if streams and k == first_output else store(target, value, mask)
 
-    def fused(starts: Value, records: Value, height: Value, table: Value, streams: Value) -> None:
-        """Before each run of columns, it prefetches the same run of a later record, so reading overlaps writing."""
-        matrices = [[load(table, offset=24 * k + 8 * i) for i in range(3)] for k in range(len(dtypes))]
-        columns = matrices[first_output][2]
-        for record in loop(0, records):
-            first, later = (load(starts + 8 * minimum(record + i, records - 1)) for i in (0, 2))
-            ahead = select(height * columns * source.itemsize > _LONG_RECORD_BYTES, _AHEAD_BYTES, later - first)
-            for line in loop(0, height):
-                start, row = first + line * columns * source.itemsize, record * height + line
-                rows = [
-                    address + (row % count if k < first_output else row) * width * dtypes[k].itemsize
-                    for k, (address, count, width) in enumerate(matrices)
-                ]
-                head = minimum((-rows[first_output] & _LINE - 1) // dtypes[first_output].itemsize, columns)
-                with when(head > 0):  # the rest starts on a cache line
-                    compute(start, rows, head * 0, first_lanes(head, lanes))
-                for run in loop(head, columns, _RUN):
-                    stop = minimum(run + _RUN, columns)
-                    for offset in loop(run * source.itemsize, stop * source.itemsize, _LINE):
-                        prefetch(start + ahead, 2, offset)
-                    for column, mask in vectors(run, stop, lanes):
-                        for past_cache in branches(streams != 0) if mask is None else [False]:
-                            compute(start, rows, column, mask, past_cache)
-        builder().fence("seq_cst")
-
-    return HostKernel(fused, formula)
+    matrices = [[load(table.at(k, i)) for i in range(3)] for k in range(len(dtypes))]
+    records, columns = starts.shape[0], matrices[first_output][2]
+    for record in loop(0, records):
+        first, later = (load(starts.at(minimum(record + i, records - 1))) for i in (0, 2))
+        ahead = select(height * columns * source.itemsize > _LONG_RECORD_BYTES, _AHEAD_BYTES, later - first)
+        for line in loop(0, height):
+            start, row = first + line * columns * source.itemsize, record * height + line
+            rows = [
+                address + (row % count if k < first_output else row) * width * dtypes[k].itemsize
+                for k, (address, count, width) in enumerate(matrices)
+            ]
+            head = minimum((-rows[first_output] & _LINE - 1) // dtypes[first_output].itemsize, columns)
+            with when(head > 0):  # the rest starts on a cache line
+                compute(start, rows, head * 0, first_lanes(head, lanes))
+            for run in loop(head, columns, _RUN):
+                stop = minimum(run + _RUN, columns)
+                for offset in loop(run * source.itemsize, stop * source.itemsize, _LINE):
+                    prefetch(start + ahead, 2, offset)
+                for column, mask in vectors(run, stop, lanes):
+                    for past_cache in branches(streams != 0) if mask is None else [False]:
+                        compute(start, rows, column, mask, past_cache)
+    builder().fence("seq_cst")

@@ -4,7 +4,7 @@ import numpy as np
 
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.jit.emitter import INT64, load, loop
-from blobflow.runtime.native.array_kernel import ArrayKernel
+from blobflow.runtime.native.host_kernel import HostKernel
 from blobflow.runtime.native.loop_nests import move_bytes
 from blobflow.runtime.native.tasks import Pointer
 
@@ -18,7 +18,7 @@ def gather(table: Array) -> None:
     gather_lines(lines)
 
 
-@ArrayKernel
+@HostKernel
 def gather_lines(table: Pointer) -> None:
     """Packs lines end to end. Each row is a target, a source, the source's pitch, a line's bytes, and the lines."""
     assert table.dtype == INT64

@@ -42,9 +42,9 @@ def sources(monkeypatch):
         if listening and event == "compile":
             seen.append(str(arguments[0]))
 
-    def host_kernel(formula, make=fused_kernels._kernel):
+    def host_kernel(write, formula, make=fused_kernels.host_kernel):
         seen.extend([cuda_source(formula), repr(formula)])  # the host's code follows from the formula alone
-        return make(formula)
+        return make(write, formula)
 
     def kernel_address(task):
         seen.append(emitter.write_function("fused", 4, functools.partial(tasks._write_kernel, task)))
@@ -52,7 +52,7 @@ def sources(monkeypatch):
 
     sys.addaudithook(audit)
     monkeypatch.setattr(launch_list, "kernel_address", kernel_address)
-    monkeypatch.setattr(fused_kernels, "_kernel", host_kernel)
+    monkeypatch.setattr(fused_kernels, "host_kernel", host_kernel)
     yield seen
     listening.clear()
 

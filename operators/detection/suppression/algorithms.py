@@ -70,10 +70,11 @@ def _table(boxes: Array, candidates: Array) -> Array:
 
 def _loop(name: str, overlap: Overlap, size: int, *variant: bool) -> tuple[Any, Array]:
     """Returns a native loop, and its table of columns for this many boxes."""
-    from blobflow.operators.detection.suppression import overlap_kernels as kernels  # it loads LLVM
+    from blobflow.operators.detection.suppression import overlap_kernels as kernels  # these load LLVM
+    from blobflow.runtime.native.host_kernel import host_kernel
 
     write = {"greedy": kernels.greedy, "soft": kernels.soft, "matrix": kernels.matrix}[name]
-    function = kernels.native(write, 6, overlap.convention, int(overlap.plus_one), *variant)
+    function = host_kernel(write, overlap.convention, int(overlap.plus_one), *variant)
     return function, np.empty((kernels.fields(overlap.convention) + 1, size), np.float32)
 
 
@@ -109,7 +110,7 @@ class Greedy(NamedTuple):
         thresholds[0] = min(self.eta, 1)
         limits = (_UNLIMITED if n is None else n for n in (self.tried_per_class, self.kept_per_class, self.limit))
         greedy, columns = _loop("greedy", self.overlap, size)
-        count = greedy(_table(boxes, candidates), labels, state, thresholds, columns, chosen, size, *limits)
+        count = greedy(_table(boxes, candidates), labels, state, thresholds, columns, chosen, *limits)
         return candidates.take(chosen[:count])
 
 
@@ -120,7 +121,7 @@ def soft_nms(
     size, offsets = len(candidates), _class_offsets(candidates // max(scores.shape[1], 1), len(scores))
     settings, results = np.array([parameter, least], np.float32), np.full(size, -np.inf, np.float32)
     soft, columns = _loop("soft", overlap, size, is_gaussian)
-    soft(_table(boxes, candidates), offsets, settings, columns, scores.take(candidates), results, size, len(scores))
+    soft(_table(boxes, candidates), offsets, settings, columns, scores.take(candidates), results)
     return _above_after_decay(candidates, results, -np.inf)
 
 
@@ -142,7 +143,7 @@ def matrix_nms(
     size, factor = len(candidates), np.array([sigma or 0], np.float32)
     worst, decays = np.empty((2, size), np.float32)
     matrix, columns = _loop("matrix", overlap, size, sigma is not None)
-    matrix(_table(boxes, candidates), offsets, factor, columns, worst, decays, size, len(parts))
+    matrix(_table(boxes, candidates), offsets, factor, columns, worst, decays)
     return _above_after_decay(candidates, flat.take(candidates) * (decays if sigma is None else np.exp(decays)), least)
 
 

@@ -1,17 +1,13 @@
 """The quadratic loops of non-maximum suppression, in machine code.
 
 NMS gives a result of unknown size, so it cannot be part of a launch, and these functions are called by themselves.
-They take contiguous arrays and then integers. `columns` is a float32 table with a row for each of a box's numbers and
+They take contiguous arrays. `columns` is a float32 table with a row for each of a box's numbers and
 one for its area, so that a vector holds one of them for several boxes.
 """
 
-import ctypes
-import functools
-import inspect
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from blobflow.runtime.jit import vector_math
 from blobflow.runtime.jit.emitter import (
@@ -32,19 +28,7 @@ from blobflow.runtime.jit.emitter import (
     while_loop,
 )
 from blobflow.runtime.jit.llvm import LANES
-from blobflow.runtime.native.tasks import ARRAY_DATA, compiled
-
-
-@functools.cache
-def native(write: Callable[..., Any], arrays: int, *variant: Any) -> Callable[..., int]:
-    """Compiles `write(*variant, *arrays, *integers)`, and returns a function of the arrays and integers."""
-    count = len(inspect.signature(write).parameters) - len(variant)
-
-    def body(*words: Value) -> Any:
-        return write(*variant, *(load(array + ARRAY_DATA) for array in words[:arrays]), *words[arrays:])
-
-    kind = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * arrays, *[ctypes.c_int64] * (count - arrays))
-    return kind(compiled(write, count, body, variant))
+from blobflow.runtime.native.tasks import Pointer
 
 
 def fields(convention: str) -> int:
@@ -52,9 +36,9 @@ def fields(convention: str) -> int:
     return 6 if convention == "rotated" else 4
 
 
-def _box(convention: str, plus: int, boxes: Value, row: Value) -> list[Value]:
+def _box(convention: str, plus: int, boxes: Pointer, row: Value) -> list[Value]:
     """Loads a row of a table, and appends its area."""
-    box = [load(boxes + row * (4 * fields(convention)), FLOAT32, offset=4 * i) for i in range(fields(convention))]
+    box = [load(boxes.at(row), FLOAT32, offset=4 * i) for i in range(fields(convention))]
     if convention == "rotated":
         return [*box, box[2] * box[3]]
     x1, y1, x2, y2 = box
@@ -62,13 +46,13 @@ def _box(convention: str, plus: int, boxes: Value, row: Value) -> list[Value]:
     return [x1, y1, x2, y2, select((x2 < x1) | (y2 < y1), 0, area) if convention == "paddle" else area]
 
 
-def _read(convention: str, columns: Value, size: Value, at: Value, lanes: int = 1, mask: Mask = None) -> list[Value]:
-    return [load(columns + (size * i + at) * 4, FLOAT32, lanes, mask) for i in range(fields(convention) + 1)]
+def _read(convention: str, columns: Pointer, at: Value, lanes: int = 1, mask: Mask = None) -> list[Value]:
+    return [load(columns.at(i) + at * 4, FLOAT32, lanes, mask) for i in range(fields(convention) + 1)]
 
 
-def _write(columns: Value, size: Value, at: Value, box: Sequence[Value]) -> None:
+def _write(columns: Pointer, at: Value, box: Sequence[Value]) -> None:
     for i, value in enumerate(box):
-        store(columns + (size * i + at) * 4, value)
+        store(columns.at(i) + at * 4, value)
 
 
 def _overlap(convention: str, plus: int, many: Sequence[Value], one: Sequence[Value]) -> Value:
@@ -122,13 +106,12 @@ def _masked(values: Value, mask: Mask, neutral: float) -> Value:
 def greedy(
     convention: str,
     plus: int,
-    boxes: Value,
-    labels: Value,
-    classes: Value,
-    thresholds: Value,
-    columns: Value,
-    chosen: Value,
-    size: Value,
+    boxes: Pointer,
+    labels: Pointer,
+    classes: Pointer,
+    thresholds: Pointer,
+    columns: Pointer,
+    chosen: Pointer,
     most_tried: Value,
     most_kept: Value,
     limit: Value,
@@ -139,9 +122,9 @@ def greedy(
     `thresholds` holds the factor by which a threshold adapts, and then each class's threshold.
     """
     position, count = Variable(0), Variable(0)
-    with while_loop(lambda: (position < size) & (count < limit)):
-        label = load(labels + position * 8)
-        state, own_threshold = classes + label * 24, thresholds + label * 4 + 4
+    with while_loop(lambda: (position < boxes.shape[0]) & (count < limit)):
+        label = load(labels.at(position))
+        state, own_threshold = classes.at(label), thresholds.at(label + 1)
         start, kept, tried = (load(state, offset=8 * i) for i in range(3))
         with when((tried < most_tried) & (kept < most_kept)):
             store(state + 16, tried + 1)
@@ -149,14 +132,14 @@ def greedy(
             other, is_free = Variable(0), Variable(constant(0) == 0)
             with while_loop(lambda: (other < kept) & is_free):
                 mask = first_lanes(kept - other, LANES)
-                overlaps = _overlap(convention, plus, _read(convention, columns, size, start + other, LANES, mask), box)
+                overlaps = _overlap(convention, plus, _read(convention, columns, start + other, LANES, mask), box)
                 is_free.set(~(~(overlaps <= threshold) & mask).any())
                 other.set(other + LANES)
             with when(is_free):
-                _write(columns, size, start + kept, box)
+                _write(columns, start + kept, box)
                 store(state + 8, kept + 1)
-                store(own_threshold, select(threshold > 0.5, threshold * load(thresholds, FLOAT32), threshold))
-                store(chosen + count * 8, position)
+                store(own_threshold, select(threshold > 0.5, threshold * load(thresholds.at(0), FLOAT32), threshold))
+                store(chosen.at(count), position)
                 count.set(count + 1)
         position.set(position + 1)
     return count.get()
@@ -166,42 +149,40 @@ def soft(
     convention: str,
     plus: int,
     is_gaussian: bool,
-    boxes: Value,
-    offsets: Value,
-    settings: Value,
-    columns: Value,
-    scores: Value,
-    results: Value,
-    size: Value,
-    classes: Value,
+    boxes: Pointer,
+    offsets: Pointer,
+    settings: Pointer,
+    columns: Pointer,
+    scores: Pointer,
+    results: Pointer,
 ) -> None:
     """Moves each class's best score to `results` and lowers the others, until all are -inf, which marks a box as gone.
 
     `settings` holds the overlap threshold or sigma, and the least score.
     """
-    parameter, least = load(settings, FLOAT32), load(settings + 4, FLOAT32)
-    for label in loop(0, classes):
-        start, stop = load(offsets + label * 8), load(offsets + label * 8 + 8)
+    parameter, least = load(settings.at(0), FLOAT32), load(settings.at(1), FLOAT32)
+    for label in loop(0, offsets.shape[0] - 1):
+        start, stop = load(offsets.at(label)), load(offsets.at(label + 1))
         best = Variable(constant(-math.inf, FLOAT32))
         for row in loop(start, stop):
-            _write(columns, size, row, _box(convention, plus, boxes, row))
-            best.set(maximum(best.get(), load(scores + row * 4, FLOAT32)))
+            _write(columns, row, _box(convention, plus, boxes, row))
+            best.set(maximum(best.get(), load(scores.at(row), FLOAT32)))
         with while_loop(lambda best=best: best > -math.inf):  # type: ignore[misc]
             row = Variable(start)
-            with while_loop(lambda row=row, best=best: load(scores + row * 4, FLOAT32) != best):  # type: ignore[misc]
+            with while_loop(lambda row=row, best=best: load(scores.at(row), FLOAT32) != best):  # type: ignore[misc]
                 row.set(row + 1)
-            store(results + row * 4, best)
-            store(scores + row * 4, constant(-math.inf, FLOAT32))
-            box, highest = _read(convention, columns, size, row), Variable(constant(-math.inf, FLOAT32, LANES))
+            store(results.at(row), best)
+            store(scores.at(row), constant(-math.inf, FLOAT32))
+            box, highest = _read(convention, columns, row), Variable(constant(-math.inf, FLOAT32, LANES))
             for at, mask in vectors(start, stop, LANES):
-                overlaps = _overlap(convention, plus, _read(convention, columns, size, at, LANES, mask), box)
+                overlaps = _overlap(convention, plus, _read(convention, columns, at, LANES, mask), box)
                 if is_gaussian:
                     weights = vector_math.exp(-(overlaps * overlaps) / parameter)
                 else:
                     weights = select(overlaps > parameter, 1 - overlaps, 1)
-                old = load(scores + at * 4, FLOAT32, LANES, mask)
+                old = load(scores.at(at), FLOAT32, LANES, mask)
                 new = select((old > -math.inf) & (old * weights >= least), old * weights, -math.inf)
-                store(scores + at * 4, new, mask)
+                store(scores.at(at), new, mask)
                 highest.set(maximum(highest.get(), _masked(new, mask, -math.inf)))
             best.set(highest.get().reduced(maximum))
 
@@ -210,31 +191,29 @@ def matrix(
     convention: str,
     plus: int,
     is_gaussian: bool,
-    boxes: Value,
-    offsets: Value,
-    sigma: Value,
-    columns: Value,
-    worst: Value,
-    decays: Value,
-    size: Value,
-    classes: Value,
+    boxes: Pointer,
+    offsets: Pointer,
+    sigma: Pointer,
+    columns: Pointer,
+    worst: Pointer,
+    decays: Pointer,
 ) -> None:
     """Writes each box's decay, or its logarithm if Gaussian. `worst` gets its largest overlap with an earlier box."""
     neutral = 0 if is_gaussian else 1
-    for label in loop(0, classes):
-        start = load(offsets + label * 8)
-        for row in loop(start, load(offsets + label * 8 + 8)):
+    for label in loop(0, offsets.shape[0] - 1):
+        start = load(offsets.at(label))
+        for row in loop(start, load(offsets.at(label + 1))):
             box = _box(convention, plus, boxes, row)
-            _write(columns, size, row, box)
+            _write(columns, row, box)
             largest, least = (Variable(constant(first, FLOAT32, LANES)) for first in (0, neutral))
             for at, mask in vectors(start, row, LANES):
-                overlaps = _overlap(convention, plus, _read(convention, columns, size, at, LANES, mask), box)
-                theirs = load(worst + at * 4, FLOAT32, LANES, mask)
+                overlaps = _overlap(convention, plus, _read(convention, columns, at, LANES, mask), box)
+                theirs = load(worst.at(at), FLOAT32, LANES, mask)
                 if is_gaussian:
-                    decay = (theirs * theirs - overlaps * overlaps) * load(sigma, FLOAT32)
+                    decay = (theirs * theirs - overlaps * overlaps) * load(sigma.at(0), FLOAT32)
                 else:
                     decay = (1 - overlaps) / (1 - theirs)
                 largest.set(maximum(largest.get(), _masked(overlaps, mask, 0)))
                 least.set(minimum(least.get(), _masked(decay, mask, neutral)))
-            store(worst + row * 4, largest.get().reduced(maximum))
-            store(decays + row * 4, least.get().reduced(minimum))
+            store(worst.at(row), largest.get().reduced(maximum))
+            store(decays.at(row), least.get().reduced(minimum))

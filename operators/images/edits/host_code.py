@@ -10,14 +10,14 @@ import numpy as np
 from blobflow.operators.images.edits import colors, jobs, loops
 from blobflow.operators.images.edits.code import FLOAT64, INT32, INT64, Code, JobRow, Pixel, Raster, Term
 from blobflow.operators.images.edits.jobs import Edit, PixelFormat
-from blobflow.readers.transforms.host_kernels import HostKernel
-from blobflow.readers.transforms.launch import address_of
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.jit import emitter
 from blobflow.runtime.jit.emitter import Value, Variable
 from blobflow.runtime.jit.llvm import LANES
+from blobflow.runtime.native.host_kernel import host_kernel
 from blobflow.runtime.native.loop_nests import move_bytes
+from blobflow.runtime.native.tasks import Pointer, compiled
 
 _UINT8 = np.dtype(np.uint8)
 
@@ -154,38 +154,34 @@ def _interleaved(vectors: list[Value]) -> Value:
 
 
 @functools.cache
-def _pass_kernel(format: PixelFormat, sampling: Edit) -> HostKernel:
+def _pass_address(format: PixelFormat, sampling: Edit) -> int:
     def edit(address: Value) -> None:
         code = HostCode(format)
         loops.edit(code, JobRow(code, address), sampling)
 
-    return HostKernel(edit, (format, sampling))
+    return compiled(edit, 1, edit, (format, sampling))
 
 
-@functools.cache
-def _table_kernel(format: PixelFormat) -> HostKernel:
-    def run_jobs(table: Value, count: Value) -> None:
-        code = HostCode(format)
-        for address in emitter.loop(table, table + count * (8 * jobs.SIZE), 8 * jobs.SIZE):
-            job = JobRow(code, address)
-            if format.has_colors:
-                with code.when((job.first_color >= Edit.CONTRAST) & (job.first_color <= Edit.AUTOCONTRAST)):
-                    colors.measure(code, job)
-                    for channel in code.loop(0, format.channels):
-                        colors.tabulate(code, job, channel)
-            emitter.call(code.load(address, FLOAT64, jobs.FUNCTION).astype(INT64), address)
-
-    return HostKernel(run_jobs, format)
+def _run_jobs(format: PixelFormat, table: Pointer) -> None:
+    code = HostCode(format)
+    for row in emitter.loop(0, table.shape[0]):
+        job = JobRow(code, address := table.at(row))
+        if format.has_colors:
+            with code.when((job.first_color >= Edit.CONTRAST) & (job.first_color <= Edit.AUTOCONTRAST)):
+                colors.measure(code, job)
+                for channel in code.loop(0, format.channels):
+                    colors.tabulate(code, job, channel)
+        emitter.call(code.load(address, FLOAT64, jobs.FUNCTION).astype(INT64), address)
 
 
 def link(format: PixelFormat, table: Array) -> None:
     """Gives each job the address of its kernel. A sampling rule is compiled when a job first needs it."""
     kinds, addresses = table[:, jobs.SAMPLING].astype(np.int64), np.zeros(len(Edit))
     for kind in np.flatnonzero(np.bincount(kinds)).tolist():
-        addresses[kind] = _pass_kernel(format, Edit(kind)).address
+        addresses[kind] = _pass_address(format, Edit(kind))
     table[:, jobs.FUNCTION] = addresses[kinds]
 
 
 def run(format: PixelFormat, table: Array) -> None:
     """Runs linked jobs in order, without the GIL."""
-    _table_kernel(format)(address_of(table), len(table))
+    host_kernel(_run_jobs, format)(table)

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 
 from blobflow.operators.images.warp import warp_table
 from blobflow.operators.images.warp.taps import FRACTION_BITS, Taps
-from blobflow.readers.transforms.host_kernels import HostKernel, allocated
-from blobflow.readers.transforms.launch import address_of
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.jit.emitter import (
@@ -34,7 +32,9 @@ from blobflow.runtime.jit.emitter import (
     when,
 )
 from blobflow.runtime.jit.llvm import LANES
+from blobflow.runtime.native.host_kernel import allocated, host_kernel
 from blobflow.runtime.native.loop_nests import move_bytes
+from blobflow.runtime.native.tasks import Pointer
 
 _VECTOR = 4 * LANES  # in bytes
 _GROUP = 3  # the vectors that share one walk over the taps
@@ -45,19 +45,14 @@ def warp(table: Array, norms: Array, source: DType, target: DType) -> None:
 
     `norms` has a mean, a scale and a shift for each channel, or one row for all.
     """
-    _kernel(source, target)(address_of(table), len(table), address_of(norms), len(norms))
+    host_kernel(_warp, source, target)(table, norms)
 
 
-@functools.cache
-def _kernel(source: DType, target: DType) -> HostKernel:
-    def warp(table: Value, count: Value, norms: Value, norm_rows: Value) -> None:
-        step = 8 * warp_table.COLUMNS
-        for address in loop(table, table + count * step, step):
-            job = [load(address, offset=8 * column) for column in range(warp_table.COLUMNS)]
-            with when(job[warp_table.EXTENT] * job[warp_table.EXTENT + 1] * job[warp_table.CHANNELS] > 0):
-                _Warp(job, source, target, norms, norm_rows).emit()
-
-    return HostKernel(warp, (source, target))
+def _warp(source: DType, target: DType, table: Pointer, norms: Pointer) -> None:
+    for row in loop(0, table.shape[0]):
+        job = [load(table.at(row), offset=8 * column) for column in range(warp_table.COLUMNS)]
+        with when(job[warp_table.EXTENT] * job[warp_table.EXTENT + 1] * job[warp_table.CHANNELS] > 0):
+            _Warp(job, source, target, norms.address, norms.shape[0]).emit()
 
 
 def _padded(size: Value) -> Value:

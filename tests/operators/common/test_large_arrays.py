@@ -11,7 +11,7 @@ from blobflow.operators.math import ranking
 from blobflow.operators.sparse import tables
 from blobflow.operators.train.optimizers import base as optimizers
 from blobflow.runtime.jit.llvm import IS_X86
-from blobflow.runtime.native.array_kernel import ArrayKernel
+from blobflow.runtime.native.host_kernel import HostKernel
 from support.native import normal, results, use_threads
 from support.nets import net, op
 
@@ -84,8 +84,8 @@ RECURRING = [
 
 @pytest.mark.parametrize(("operator", "inputs"), RECURRING, ids=[case[0].type for case in RECURRING])
 def test_the_kernel_of_an_operator_that_recurs_changes_no_bit(operator, inputs, monkeypatch):
-    calls, call = [], ArrayKernel.__call__
-    monkeypatch.setattr(ArrayKernel, "__call__", lambda *arguments: calls.append(1) or call(*arguments))
+    calls, call = [], HostKernel.__call__
+    monkeypatch.setattr(HostKernel, "__call__", lambda *arguments: calls.append(1) or call(*arguments))
     with bf.Workspace() as compiled, bf.Workspace(optimize=False) as plain:
         for name, x in zip(operator.input, inputs, strict=True):
             for ws in (compiled, plain):

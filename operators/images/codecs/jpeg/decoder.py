@@ -1,17 +1,12 @@
 """Joins the stages into one kernel, which takes a row of MCUs through all of them while it is in the cache."""
 
-import ctypes
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from blobflow.operators.images.codecs.headers import Header
 from blobflow.operators.images.codecs.jpeg import huffman, pixels
 from blobflow.operators.images.codecs.jpeg.huffman import BLOCK_BYTES, LOOKUP_BYTES, UINT8, Lookup, Scan
 from blobflow.operators.images.codecs.jpeg.tables import HUFFMAN_BYTES, QUANTIZERS_AT, tables_of
-from blobflow.readers.transforms.host_kernels import allocated
-from blobflow.readers.transforms.launch import address_of
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.jit.emitter import (
     INT64,
@@ -31,7 +26,8 @@ from blobflow.runtime.jit.emitter import (
     while_loop,
 )
 from blobflow.runtime.jit.llvm import LANES, has_feature
-from blobflow.runtime.native.tasks import compiled
+from blobflow.runtime.native.host_kernel import HostKernel, allocated
+from blobflow.runtime.native.tasks import Pointer
 
 # For a smaller file, building the lookup tables takes longer than they save. Without AVX2, libjpeg-turbo is faster.
 LEAST_BYTES = 8192 if has_feature("avx2") else math.inf
@@ -50,27 +46,15 @@ def decode_window(data: bytes, header: Header, is_bgr: bool, target: Array, wind
     if not (header.tables and header.width >= _LEAST_WIDTH and (tables := tables_of(header.tables))):
         return False
     shape = header.sampling, header.height, header.width
-    return not _kernel()(
-        tables.packed,
-        data,
-        header.scan_at,
-        len(data),
-        tables.restart_interval,
-        address_of(target),
-        is_bgr,
-        *shape,
-        *window,
-    )
+    scan = data, header.scan_at, len(data), tables.restart_interval
+    return not _decode_jpeg(target, is_bgr, *scan, tables.packed, *shape, *window)
 
 
-@functools.cache
-def _kernel() -> Any:
-    def decode_jpeg(*arguments: Value) -> Value:
-        tables, data, scan_at, size, interval, target, is_bgr, *geometry = arguments
-        return _Decoder(tables, *geometry).emit(data + scan_at, data + size, interval, target, is_bgr != 0)
-
-    types = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 12
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *types)(compiled(decode_jpeg, len(types), decode_jpeg))
+@HostKernel
+def _decode_jpeg(
+    target: Pointer, is_bgr: Value, data: Value, scan_at: Value, size: Value, interval: Value, *image: Value
+) -> Value:
+    return _Decoder(*image).emit(data + scan_at, data + size, interval, target.address, is_bgr != 0)
 
 
 class _Decoder:
