@@ -370,6 +370,21 @@ def gather(addresses: Value, dtype: DType) -> Value:
     return vector.get()
 
 
+def joined(parts: Sequence[Value]) -> Value:
+    """One vector with the lanes of all these, which are equally long. It fills several registers, at no cost."""
+    lanes = sum(part.lanes for part in parts)
+    while len(parts) > 1:
+        pairs = zip(parts[::2], [*parts[1::2], parts[0]], strict=False)
+        parts = [a.shuffled(range(2 * a.lanes), b) for a, b in pairs]
+    return parts[0] if parts[0].lanes == lanes else parts[0].shuffled(range(lanes))
+
+
+def split(whole: Value, lanes: int) -> list[Value]:
+    """The inverse of `joined`."""
+    starts = range(0, whole.lanes, lanes)
+    return [whole] if whole.lanes == lanes else [whole.shuffled(range(start, start + lanes)) for start in starts]
+
+
 def transposed(rows: Sequence[Value]) -> list[Value]:
     """Transposes a square matrix of vectors, by interleaving its two halves once for each bit of its size."""
     size, result = len(rows), list(rows)

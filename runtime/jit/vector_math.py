@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import cast
 
 import numpy as np
 from llvmlite import ir
@@ -17,10 +16,12 @@ from blobflow.runtime.jit.emitter import (
     call_named,
     constant,
     intrinsic,
+    joined,
     maximum,
     minimum,
     multiply_add,
     select,
+    split,
     type_of,
 )
 from blobflow.runtime.jit.llvm import HAS_BFLOAT16, LANES
@@ -96,13 +97,7 @@ def rough_exp(x: Value) -> Value:
 
 def _by_registers(function: Callable[..., Value], *vectors: Value) -> Value:
     """Applies a function that needs one instruction's width to vectors that fill several registers."""
-    result = None
-    for start in range(0, vectors[0].lanes, LANES):
-        part = function(*(vector.shuffled(range(start, start + LANES)) for vector in vectors))
-        widened = part.shuffled([lane % LANES for lane in range(vectors[0].lanes)])
-        lanes = [lane + widened.lanes * (lane >= start) for lane in range(widened.lanes)]
-        result = widened if result is None else result.shuffled(lanes, widened)
-    return cast(Value, result)
+    return joined(list(map(function, *(split(vector, LANES) for vector in vectors))))
 
 
 def _scaled(x: Value, n: Value, is_zero: Value) -> Value:
@@ -113,8 +108,10 @@ def _scaled(x: Value, n: Value, is_zero: Value) -> Value:
         lanes, usual_rounding = builder().bitcast((~is_zero).ir, ir.IntType(16)), ir.IntType(32)(4)
         arguments = x.ir, n.ir, constant(0, FLOAT32, 16).ir, lanes, usual_rounding
         return x.like(call_named("llvm.x86.avx512.mask.scalef.ps.512", type_of(FLOAT32, 16), *arguments))
-    x, whole = select(is_zero, 0, x), _as_integer(select(is_zero, 0, n))
-    return x * _power_of_two(whole >> 1) * _power_of_two(whole - (whole >> 1))  # two factors reach subnormals and inf
+    # Two factors reach subnormals and inf. The low bits of `biased` are the sum of their exponent fields.
+    biased = select(is_zero, 0, (n + (_ROUNDER + 2 * 127)).view(INT32))
+    first = biased >> 1 << 23
+    return select(is_zero, 0, x) * first.view(FLOAT32) * ((biased << 23) - first).view(FLOAT32)
 
 
 def _moderate_expm1(x: Value) -> Value:

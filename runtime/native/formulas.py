@@ -14,7 +14,7 @@ import numpy as np
 from blobflow.runtime.ir.formula import INEXACT, Instruction, Tracer
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.jit import vector_math
-from blobflow.runtime.jit.emitter import BOOL, Mask, Value, intrinsic, load, select, store, when
+from blobflow.runtime.jit.emitter import BOOL, Mask, Value, intrinsic, joined, load, select, split, store, when
 from blobflow.runtime.native.nodes import CHECK
 from blobflow.runtime.native.tasks import Banding, Pointer, Task, decline
 from blobflow.runtime.native.views import Sizes, View
@@ -22,6 +22,7 @@ from blobflow.runtime.native.views import Sizes, View
 # Besides the primitives, a step may be one of these. Its one argument is then a number, and not a step.
 RESULT, OPERAND, SCALAR = "result", "operand", "scalar"
 COSTLY = frozenset({*INEXACT, "power", "rough_exp"})  # steps that take tens of instructions
+IN_STEP = 4  # vectors whose chains of dependent instructions fill each other's gaps
 _SHORT = 20  # steps of an epilogue that is worth unrolling over a whole tile
 
 
@@ -119,9 +120,10 @@ class Evaluator:
             self.known[number] = value
         return self.known[number]
 
-    def check(self, number: int, frame: Value, mask: Mask) -> None:
-        with when((self(number) if mask is None else self(number) & mask).any(), likely=False):
-            decline(frame)
+
+def decline_if(fails: Value, frame: Value, mask: Mask) -> None:
+    with when((fails if mask is None else fails & mask).any(), likely=False):
+        decline(frame)
 
 
 class Epilogue(NamedTuple):
@@ -160,7 +162,10 @@ class EpilogueVariant(NamedTuple):
         return self._replace(varies=tuple(varies[len(at) :] for varies in self.varies)), (pointers, arguments[1])
 
     def apply(self, arguments: Any, frame: Value, results: Sequence[tuple[Value, Sequence[Value], Mask]]) -> None:
-        """Emits the epilogue for some vectors of results, each with the coordinates of its first lane and its mask."""
+        """Emits the epilogue for some vectors of results, each with the coordinates of its first lane and its mask.
+
+        A long formula on one vector would wait for its own results, so it takes them all in step.
+        """
         pointers: Sequence[Pointer] = arguments[0]
         starts: dict[tuple[int, ...], Value] = {}  # what the vectors have in common is emitted once
         loaded: dict[tuple[int, ...], Value] = {}
@@ -174,21 +179,31 @@ class EpilogueVariant(NamedTuple):
                 starts[row] = pointer.at(*(at[axis] if varies[axis] else None for axis in range(len(at) - 1)))
             return starts[row] + at[-1] * pointer.dtype.itemsize if varies[-1] else starts[row]
 
-        def read(at: Sequence[Value], lanes: int, mask: Mask, view: int) -> Value:
+        def read(view: int, at: Sequence[Value], mask: Mask) -> Value:
             if (place := key(view, at)) not in loaded:
-                loaded[place] = load(
-                    address(view, at), pointers[view].dtype, lanes if self.varies[view][-1] else 1, mask
-                )
+                width = lanes if self.varies[view][-1] else 1
+                loaded[place] = load(address(view, at), pointers[view].dtype, width, mask).splat(lanes)
             return loaded[place]
 
-        for result, at, mask in results:
-            evaluate = Evaluator(self.fusion, arguments[1], partial(read, at, result.lanes, mask), {0: result})
-            values = [evaluate(number).splat(result.lanes) for number in self.fusion.stored]
-            for view, value in enumerate(values, len(pointers) - len(values)):
-                store(address(view, at), value, mask)
-            for number, step in enumerate(self.fusion.steps):
-                if step.name == CHECK:
-                    evaluate.check(number, frame, mask)
+        def write(group: Sequence[tuple[Value, Sequence[Value], Mask]]) -> None:
+            def operand(view: int) -> Value:
+                return joined([read(view, at, mask) for _, at, mask in group])
+
+            evaluate = Evaluator(self.fusion, arguments[1], operand, {0: joined([result for result, _, _ in group])})
+
+            def parts(step: int) -> list[Value]:
+                return split(evaluate(step).splat(lanes * len(group)), lanes)
+
+            for view, values in enumerate([*map(parts, self.fusion.stored)], len(pointers) - len(self.fusion.stored)):
+                for value, (_, at, mask) in zip(values, group, strict=True):
+                    store(address(view, at), value, mask)
+            for check in (parts(i) for i, step in enumerate(self.fusion.steps) if step.name == CHECK):
+                for fails, (_, _, mask) in zip(check, group, strict=True):
+                    decline_if(fails, frame, mask)
+
+        lanes = results[0][0].lanes
+        for group in ([result] for result in results) if self.is_short else [results]:
+            write(group)
 
 
 class Parts(NamedTuple):

@@ -39,7 +39,17 @@ from blobflow.runtime.jit.emitter import (
     when,
 )
 from blobflow.runtime.jit.llvm import LANES
-from blobflow.runtime.native.formulas import COSTLY, EMITTERS, OPERAND, SCALAR, Evaluator, Fusion, part_at
+from blobflow.runtime.native.formulas import (
+    COSTLY,
+    EMITTERS,
+    IN_STEP,
+    OPERAND,
+    SCALAR,
+    Evaluator,
+    Fusion,
+    decline_if,
+    part_at,
+)
 from blobflow.runtime.native.nodes import CHECK, REDUCTIONS
 from blobflow.runtime.native.tasks import MOVE_WORK, Pointer, Task, unravel
 from blobflow.runtime.native.views import View, collapsed
@@ -137,6 +147,8 @@ def plan_loop_nest(fusion: Fusion, scalars: Sequence[int], reduced: Sequence[boo
         and cost <= 8
     ):
         lanes *= 4 if columns > 2 * LANES else 2 if columns > LANES else 1  # likewise; other axes give threads items
+    elif 1 < lanes < 16 and not any(reduced) and cost >= 16 and max(access) <= _CONTIGUOUS:
+        lanes *= IN_STEP if hint_of(columns) >= 4 * IN_STEP * LANES else 1
     if reduced[vector]:
         item_columns = columns
     elif _STRIDED in access and rows > 4 or _TRANSPOSED in access:
@@ -269,7 +281,7 @@ class _Row:
                 self._store(view, evaluate(outputs[view]), (), column, mask)
             for step in checks:
                 if self._stage[step] == stage and step not in swept_checks:
-                    evaluate.check(step, self._frame, mask)
+                    decline_if(evaluate(step), self._frame, mask)
             if not (reductions or swept or swept_checks):
                 continue
             totals = {step: Variable(self._neutral(step, self._variant.sums_widely)) for step in reductions}
@@ -286,7 +298,7 @@ class _Row:
                         combined = self._combine(step)(inner(*self._steps[step].arguments).splat(part.lanes), part)
                         part.set(combined if lanes is None else select(lanes, combined, part))
                     for step in swept_checks:
-                        inner.check(step, self._frame, lanes)
+                        decline_if(inner(step), self._frame, lanes)
                     stashed = {stash[1]: stash[0]} if stash and self._stage[stash[0]] == stage else {}
                     for view, value in [(view, inner(step)) for view, step in (swept | stashed).items()]:
                         self._store(view, value, at, lane, lanes)

@@ -146,11 +146,8 @@ class HostCode(Code):
 
 def _interleaved(vectors: list[Value]) -> Value:
     """The first lane of each vector, then the second of each, and so on."""
-    joined = vectors
-    while len(joined) > 1:
-        pairs = zip(joined[::2], [*joined[1::2], joined[0]], strict=False)
-        joined = [a.shuffled(range(2 * a.lanes), b) for a, b in pairs]
-    return joined[0].shuffled([i % len(vectors) * LANES + i // len(vectors) for i in range(LANES * len(vectors))])
+    lanes = [i % len(vectors) * LANES + i // len(vectors) for i in range(LANES * len(vectors))]
+    return emitter.joined(vectors).shuffled(lanes)
 
 
 @functools.cache

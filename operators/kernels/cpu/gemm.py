@@ -418,9 +418,14 @@ def _finish(
         for offset, total in enumerate(total for totals in sums for total in totals):
             store(held, total, offset=offset * VECTOR_BYTES)
         with when(is_last):
-            # A long formula on one vector would wait for its own results, so it takes a row of the tile at once.
-            lanes = LANES * (tile.vectors if LANES == 16 and not epilogue.is_short else 1)
-            for column, mask in vectors(left, right, lanes):
-                for row in loop(top, bottom):
-                    result = load(held + (row - top) * tile.row_bytes + (column - left) * 4, sums[0][0].dtype, lanes)
-                    epilogue.apply(given.epilogue, frame, [(result, (*batch, row, column), mask)])
+            # A long formula takes several vectors at once: a row of the tile where masks are fast, or else a column.
+            across = tile.vectors if LANES == 16 and not epilogue.is_short else 1
+            down = tile.rows if LANES < 16 and not epilogue.is_short else 1
+            for column, mask in vectors(left, right, LANES * across):
+                height = down if mask is None else 1
+                for row in loop(top, bottom, height):
+                    lines = [minimum(row + i, bottom - 1) if i else row for i in range(height)]
+                    sources = (held + (line - top) * tile.row_bytes + (column - left) * 4 for line in lines)
+                    parts = (load(source, sums[0][0].dtype, LANES * across) for source in sources)
+                    results = [(part, (*batch, line, column), mask) for part, line in zip(parts, lines, strict=True)]
+                    epilogue.apply(given.epilogue, frame, results)

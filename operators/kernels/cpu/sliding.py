@@ -33,7 +33,7 @@ from blobflow.runtime.jit.emitter import (
     when,
 )
 from blobflow.runtime.jit.llvm import LANES
-from blobflow.runtime.native.formulas import EMITTERS, Epilogue, EpilogueVariant, Parts, Producer
+from blobflow.runtime.native.formulas import EMITTERS, IN_STEP, Epilogue, EpilogueVariant, Parts, Producer
 from blobflow.runtime.native.nodes import KERNEL
 from blobflow.runtime.native.tasks import Banding, Task, unravel
 from blobflow.runtime.native.tracing import Tensor
@@ -190,9 +190,11 @@ def _slide(frame: Value, first: Value, stop: Value, given: _Arguments, variant: 
                         continue
                     for i, total in enumerate(totals):
                         store(held, total, offset=4 * LANES * i)
-                    for at in loop(0, minimum(width - cell, cells)):
-                        result = load(held + at * (4 * LANES), FLOAT32, LANES)
-                        epilogue.apply(outputs, frame, [(result, (at, channel), mask)])
+                    count, step = minimum(width - cell, cells), 1 if epilogue.is_short or mask is not None else IN_STEP
+                    for start in loop(0, count, step):
+                        ats = [minimum(start + i, count - 1) for i in range(step)]
+                        results = [(load(held + at * (4 * LANES), FLOAT32, LANES), (at, channel), mask) for at in ats]
+                        epilogue.apply(outputs, frame, results)
 
 
 class _Corner(NamedTuple):
