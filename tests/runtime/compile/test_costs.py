@@ -49,10 +49,10 @@ def test_a_thousand_shapes_leave_memory_bounded_and_compile_nothing(ops):
                 ws.feed("x", np.ones((1, 32, 1, width), np.float32))
                 assert ws.run(source, fetch="y")["y"].shape == (1, 32, 1, width)
 
-        run([2100, 2100, 2099, 2098])
+        run([2040, 2040, 2039, 2038])  # a sum changes its kernel at a power of two, which depends on the processor
         kernels = len(llvm._addresses)
-        run(range(2000, 1200, -1))
-        held, _ = held_after(lambda: run(range(1200, 1000, -1)))
+        run(range(2030, 1230, -1))
+        held, _ = held_after(lambda: run(range(1230, 1030, -1)))
     assert len(llvm._addresses) == kernels
     assert held < 100 * 32 * 1100 * 4  # half of one activation for each of the last shapes
 
