@@ -103,17 +103,20 @@ def _usable_threads(pool: Value) -> Value:
 def _work(pool: Value, frame: Value, thread: Value | int) -> None:
     """Computes this thread's share of the items, then steals from the others' shares.
 
-    Fixed shares keep one layer's results in the cache of the core that reads them next.
+    Fixed shares keep one layer's results in the cache of the core that reads them next. Every other step of a recurrent
+    layer goes through a share backwards, and so begins with the weights that are still cached.
     """
     entry, shares, first, count = (load(pool + field) for field in (_TASK, _SHARES, _FROM, _COUNT))
-    chunk = maximum(count // (8 * shares), 1)
+    chunk, is_reversed = maximum(count // (8 * shares), 1), load(frame + ITERATION) & 1 != 0
     for turn in loop(0, shares):
         share = (turn + thread) % shares
         cursor, stop = pool + _CURSORS + share * _PER_THREAD, first + (share + 1) * count // shares
         with while_loop(lambda: atomic_load(cursor) < stop):  # noqa: B023 (it is emitted at once)
             item = atomic("add", cursor, chunk)
             with when(item < stop):
-                call(load(entry + _FUNCTION), entry + _WORDS, frame, item, minimum(item + chunk, stop))
+                end, mirror = minimum(item + chunk, stop), first + share * count // shares + stop
+                items = select(is_reversed, mirror - end, item), select(is_reversed, mirror - item, end)
+                call(load(entry + _FUNCTION), entry + _WORDS, frame, *items)
 
 
 def _dispatch(entry: Value, frame: Value, first: Value, stop: Value) -> None:

@@ -63,18 +63,19 @@ _ROWS_IN_L1 = 48  # of an item that has several panels
 _MAX_STEPS = 768  # of a chunk of K, whose packed panel serves all of an item's rows before the next is read
 _CACHED_BYTES = 1 << 17  # of B, for one item
 _PACKED_STEPS = 128  # of an item of packing
+_MOST_THIN_WEIGHTS = 1 << 20  # a larger B is bound by memory, and is not worth packing in a second way
 _TABLE_LANES = 8
 _TRANSFER_COST = 8  # of reading what another core has written, in reads of a weight
 
 
-def pack(b: Tensor, storage: DType = FLOAT32) -> Tensor:
+def pack(b: Tensor, storage: DType = FLOAT32, is_thin: bool = False) -> Tensor:
     """Cuts (..., K, N) into panels, (..., panels, K, width), whose last is filled up with zeros.
 
     For A of a narrower `storage` type, neighbours along K share an element. A last pair is filled up with zero.
     """
     if b.dtype != FLOAT32:
         raise Untraceable
-    width = panel_width(b.shape[-1], STORAGES[storage])
+    width = panel_width(b.shape[-1], STORAGES[storage], is_thin)
     is_paired = storage == BFLOAT16
     shape = (*b.shape[:-2], never_one(ceil_div(b.shape[-1], width)), ceil_div(b.shape[-2], 1 + is_paired), width)
     panels = b.tracer.node(KERNEL, (b,), _Pack(), shape, INT32 if is_paired else FLOAT32)
@@ -93,8 +94,9 @@ def contract(a: Tensor, b: Tensor, row_axes: int, rows_first: bool = False, is_p
     """
     if a.dtype not in STORAGES:
         raise Untraceable
-    batch, panels = a.shape[: b.ndim - 2], pack(b, a.dtype)
+    batch = a.shape[: b.ndim - 2]
     rows, kernel = math.prod(a.shape[len(batch) :][:row_axes]), _Gemm(len(batch), row_axes, rows_first, is_preparation)
+    panels = pack(b, a.dtype, is_thin=not is_symbolic(rows) and rows <= 2 and hint_of(b.size) <= _MOST_THIN_WEIGHTS)
     shape = (rows, *batch, b.shape[-1]) if rows_first else (*batch, rows, b.shape[-1])
     inputs = a, panels.broadcast_to((*batch, *panels.shape[-3:]))
     return a.tracer.node(KERNEL, inputs, kernel, shape, STORAGES[a.dtype].sums)

@@ -30,6 +30,8 @@ VECTOR_BYTES = 4 * LANES
 # The most rows for each width in vectors. Sums, one row of B and a broadcast element must fit in the registers.
 _MOST_ROWS = {4: 6, 3: 8, 2: 8, 1: 8} if REGISTERS == 32 else {2: 6, 1: 8}
 WIDEST_PANEL = LANES * max(_MOST_ROWS)
+# With 16 registers, one or two rows of such panels have too few sums to hide the latency of a multiply-add.
+_THIN_ROWS = {4: 2} | _MOST_ROWS
 
 
 def _dot_bytes(a: Value, b: Value, total: Value) -> Value:
@@ -69,8 +71,13 @@ class Tile(NamedTuple):
         return self.vectors * VECTOR_BYTES
 
 
-def panel_width(columns: Any, storage: Storage) -> int:
-    """A narrower tile needs more loads for each multiply-add, which is counted as 0.3 of a vector."""
+def panel_width(columns: Any, storage: Storage, is_thin: bool = False) -> int:
+    """A narrower tile needs more loads for each multiply-add, which is counted as 0.3 of a vector.
+
+    With `is_thin`, the panels need serve only an A of one or two rows.
+    """
+    if is_thin and REGISTERS == 16 and hint_of(columns) >= 4 * LANES:
+        return 4 * LANES
 
     def cost(vectors: int) -> float:
         panels: int = ceil_div(hint_of(columns), vectors * LANES)
@@ -81,11 +88,11 @@ def panel_width(columns: Any, storage: Storage) -> int:
 
 def tile_for(rows: Any, width: int, storage: Storage, has_table: bool = False) -> Tile:
     """The last tile repeats the last row, so this picks the height that wastes least."""
-    most = _MOST_ROWS[width // LANES]
+    most = _THIN_ROWS[width // LANES]
     most -= has_table and width == 3 * LANES  # with a table of offsets, the tallest tile of that width is slower
     if is_symbolic(rows) or rows > 16 * most:
         return Tile(most, width // LANES)
-    heights, least = (most, most - 1, 4, 2, 1), storage.in_flight * LANES / width
+    heights, least = (most, most - 1, min(most, 4), 2, 1), storage.in_flight * LANES / width
     return Tile(min(heights, key=lambda h: ceil_div(rows, h) * (max(h, least) + 0.3 + h / 99)), width // LANES)
 
 
