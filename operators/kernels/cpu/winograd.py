@@ -1,7 +1,8 @@
 """Winograd's convolution by 3x3 filters, which takes fewer multiplications for each pair of channels.
 
-F(2x2, 3x3) gives a 2x2 block of results from 16 in place of 36. F(4x4, 3x3) takes 36 in place of 144, but loses a digit
-of float32's precision. So it serves only where bfloat16 is allowed, and is then both faster and more exact than that.
+F(2x2, 3x3) gives a 2x2 block of results from 16 in place of 36, and F(4x4, 3x3) a 4x4 block from 36 in place of 144.
+The interpolation points decide the rounding error. With those used here, the larger blocks have two to three times the
+error of a plain float32 sum, and the smaller ones less than it.
 
 An item transforms some blocks of the input, multiplies them by the transformed filters, and transforms the products
 back, all within one core's cache. The transforms subtract sums from each other, which turns an infinity into NaN, so a
@@ -41,15 +42,15 @@ from blobflow.runtime.native.thread_pool import thread_pool
 from blobflow.runtime.native.tracing import Tensor
 from blobflow.runtime.native.views import Buffer, Sizes, View
 
-# The transform of a filter's line, by the side of a block.
-_FILTER = {
-    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
-    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
-}
+_NEAR, _FAR = 5 / 8, 3 / 2  # the usual 1 and 2 would give more than twice the error
+_POINTS = {2: (0, 1, -1), 4: (0, _NEAR, -_NEAR, _FAR, -_FAR)}  # by the side of a block; infinity comes after them
 _LEAST_OUTPUT = {2: 4, 4: 7}  # along a side; in less, too much of the blocks lies outside the image
 _LEAST_DEPTH = {2: 16, 4: 10}  # multiply-adds for each number that is transformed
+# With fewer blocks, reading the transformed filters, or computing them anew, takes longer than their products.
+_LEAST_USES, _LEAST_USES_OF_CHANGING = {2: 3 * LANES // 2, 4: 24}, 128
 _CACHED_BYTES = 1 << 18  # of an item's transformed input
-_LEAST_BLOCKS = 54  # of an item; with fewer, reading large filters again would dominate
+_MOST_BLOCKS = 54  # of an item
+_LEAST_BLOCKS = _MOST_BLOCKS * LANES // 16  # with fewer, reading large filters again would dominate
 
 
 def block_side(x: Tensor, w: Tensor, window: Window, rivals_bfloat16: bool) -> int | None:
@@ -57,17 +58,29 @@ def block_side(x: Tensor, w: Tensor, window: Window, rivals_bfloat16: bool) -> i
     if (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)):
         return None
     filters, channels = w.shape[:2]
-    side = 4 if rivals_bfloat16 else 2
-    is_shallow = channels * filters < _LEAST_DEPTH[side] * (channels + filters)
-    if is_shallow or any(size < _LEAST_OUTPUT[side] for size in window.output):
-        return None
-    blocks = x.shape[0] * math.prod(ceil_div(size, side) for size in window.output)
-    return side if blocks >= (24 if w.tracer.is_invariant(w) else 128) else None
+    is_fixed = w.tracer.is_invariant(w)
+
+    def pays(side: int) -> bool:
+        is_deep = channels * filters >= _LEAST_DEPTH[side] * (channels + filters)
+        if not is_deep or any(size < _LEAST_OUTPUT[side] for size in window.output):
+            return False
+        blocks = x.shape[0] * math.prod(ceil_div(size, side) for size in window.output)
+        return bool(blocks >= (_LEAST_USES[side] if is_fixed else _LEAST_USES_OF_CHANGING))
+
+    # The larger blocks leave rounding errors beside a blank region, where a gradient of Relu needs exact zeros.
+    return next(filter(pays, [4] if rivals_bfloat16 else [4, 2] if is_fixed else [2]), None)
+
+
+def _filter_transform(side: int) -> Any:
+    """Evaluates a filter's line at each point, and divides by the point's distances from the others."""
+    points = _POINTS[side]
+    rows = [np.array([1, p, p * p]) / math.prod(p - q for q in points if q != p) for p in points]
+    return np.array([*rows, [0, 0, 1]])
 
 
 def winograd(x: Tensor, w: Tensor, window: Window, side: int) -> Tensor:
     """Convolves channels-last images with filters of shape (outputs, channels, 3, 3)."""
-    taps, transform = w.transpose(2, 3, 1, 0).reshape(9, -1), np.kron(_FILTER[side], _FILTER[side])
+    taps, transform = w.transpose(2, 3, 1, 0).reshape(9, -1), np.kron(*[_filter_transform(side)] * 2)
     filters = contract(x.tracer.tensor(transform, FLOAT32), taps, 1, is_preparation=True)
     inputs = x.contiguous(1), pack(filters.reshape(-1, w.shape[1], w.shape[0]))
     shape = (x.shape[0], *window.output, w.shape[0])
@@ -92,7 +105,7 @@ class _Arguments(NamedTuple):
     output: Any  # its height, width and channels
     grid: Any  # the number of samples, and of blocks down and across
     blocks: Any
-    item_blocks: Any
+    groups: Any  # of blocks
     item_panels: Any
     panel_groups: Any
 
@@ -120,33 +133,32 @@ class _Winograd(Producer):
         blocks, threads = math.prod(grid), thread_pool().threads
         tile = tile_for(blocks, width, STORAGES[FLOAT32])
         large_filters = 4 * panels.size > 2 * _CACHED_BYTES
-        most = max(
-            _LEAST_BLOCKS if large_filters else 0, min(_LEAST_BLOCKS, _CACHED_BYTES // (4 * positions * channels)), 24
-        )
+        cached = min(_MOST_BLOCKS, _CACHED_BYTES // (4 * positions * channels))
         tiles = ceil_div(blocks, tile.rows)
-        groups = ceil_div(tiles, ceil_div(most, tile.rows))
+        groups = ceil_div(tiles, ceil_div(max(_LEAST_BLOCKS if large_filters else 24, cached), tile.rows))
         if not large_filters or count == 1:
-            groups = larger(groups, smaller(tiles, 2 * threads))
-        item_blocks = ceil_div(tiles, groups) * tile.rows
+            groups = larger(groups, 2 * threads)
         # Where there are few blocks, each thread transforms them all, and takes some of the filters.
-        item_panels = count if hint_of(groups) >= 2 * threads else ceil_div(count, threads)
+        item_panels = count if hint_of(groups) >= threads else ceil_div(count, threads)
+        groups = smaller(tiles, ceil_div(groups, threads) * threads if item_panels == count else groups)
+        item_blocks = ceil_div(tiles, groups) * tile.rows
         transformed, products = (_scratch(item_blocks, positions, size) for size in (channels, width))
         arguments = _Arguments(
             *(x, panels, transformed, products, epilogue.arguments),
             *(self.before, (*self.output, epilogue.views[0].shape[-1]), grid),
-            *(blocks, item_blocks, item_panels, ceil_div(count, item_panels)),
+            *(blocks, groups, item_panels, ceil_div(count, item_panels)),
         )
-        items = ceil_div(blocks, item_blocks) * arguments.panel_groups
+        items = groups * arguments.panel_groups
         return Task(_convolve, _Variant(self.side, tile, epilogue.variant), arguments, items, blocks * panels.size)
 
 
 def _convolve(frame: Value, first: Value, stop: Value, given: _Arguments, variant: _Variant) -> None:
     panels, tile = given.panels, variant.tile
-    channels, positions = panels.shape[2], (variant.side + 2) ** 2
+    channels, positions, tiles = panels.shape[2], (variant.side + 2) ** 2, (given.blocks + (tile.rows - 1)) // tile.rows
     for item in loop(first, stop):
         group, panel_group = divmod(item, given.panel_groups)
-        start, first_panel = group * given.item_blocks, panel_group * given.item_panels
-        count = minimum(given.blocks - start, given.item_blocks)
+        start, end = (i * tiles // given.groups * tile.rows for i in (group, group + 1))
+        count, first_panel = minimum(end, given.blocks) - start, panel_group * given.item_panels
         for block in loop(0, count):
             _transform_input(given, variant.side, unravel(start + block, given.grid), given.transformed.at(block))
         for panel in loop(first_panel, minimum(first_panel + given.item_panels, panels.shape[1])):
@@ -189,32 +201,34 @@ def _transform_input(given: _Arguments, side: int, block: Sequence[Value], targe
 
 
 def _forward(line: Sequence[Value]) -> list[Value]:
-    """Transforms a line of the input. The interpolation points are 0, 1, -1, for the longer line 2 and -2, and inf."""
+    """Transforms a line of the input. A point's coefficients are those of the polynomial with the others as roots."""
     if len(line) == 4:
         a, b, c, d = line
-        return [a - c, b + c, c - b, b - d]
-    a, b, c, d, e, f = line
-    even, odd, far_even, far_odd = multiply_add(c, -4, e), multiply_add(b, -4, d), e - c, d - b
-    first, last = multiply_add(a - c, 4, far_even), multiply_add(far_odd, -4, f - d)
-    return [
-        first,
-        even + odd,
-        even - odd,
-        multiply_add(far_odd, 2, far_even),
-        multiply_add(far_odd, -2, far_even),
-        last,
-    ]
+        return [c - a, b + c, c - b, d - b]
+    first, last = (
+        multiply_add(low, (_NEAR * _FAR) ** 2, multiply_add(middle, -(_NEAR**2 + _FAR**2), high))
+        for low, middle, high in (line[::2], line[1::2])
+    )
+    inner: list[Value] = []
+    for point, other in ((_NEAR, _FAR), (_FAR, _NEAR)):
+        even, odd = (multiply_add(line[i], -(other**2), line[i + 2]) for i in (2, 1))
+        inner += multiply_add(odd, point, even), multiply_add(odd, -point, even)
+    return [first, *inner, last]
 
 
 def _backward(line: Sequence[Value]) -> list[Value]:
     """Transforms a line of products into a line of results."""
     if len(line) == 4:
         a, b, c, d = line
-        return [a + b + c, b - c - d]
+        return [a + b + c, b - c + d]
     a, b, c, d, e, f = line
     even, odd, far_even, far_odd = b + c, b - c, d + e, d - e
-    inner = multiply_add(far_odd, 2, odd), multiply_add(far_even, 4, even)
-    return [a + even + far_even, *inner, multiply_add(far_odd, 8, odd) + f]
+    return [
+        a + even + far_even,
+        multiply_add(far_odd, _FAR, odd * _NEAR),
+        multiply_add(far_even, _FAR**2, even * _NEAR**2),
+        multiply_add(far_odd, _FAR**3, multiply_add(odd, _NEAR**3, f)),
+    ]
 
 
 def _transform_output(

@@ -125,6 +125,23 @@ def test_winograd(tuned, monkeypatch, window, taken, given, epilogue):
     assert used
 
 
+@pytest.mark.parametrize("channels", [32, 256])
+def test_winograds_larger_blocks_round_nearly_as_well_as_a_plain_sum(monkeypatch, channels):
+    feeds, conv = normal(x=(1, channels, 24, 24), w=(32, channels, 3, 3)), net(op("Conv", "x w", "y", kernel=3, pad=1))
+    feeds["x"] = np.maximum(feeds["x"], 0)
+
+    def computed(dtype, side):
+        monkeypatch.setattr(convolution, "block_side", lambda *_, **__: side)
+        with bf.Workspace(optimize=dtype == np.float32) as ws:
+            for name, value in feeds.items():
+                ws.feed(name, value.astype(dtype))
+            return ws.run(conv, fetch=["y"])["y"]
+
+    exact = computed(np.float64, None)
+    plain, small, large = (np.linalg.norm(computed(np.float32, side) - exact) for side in (None, 2, 4))
+    assert small < plain < large < 3 * plain
+
+
 @given(channels=CHANNELS, epilogue=EPILOGUES)
 def test_batch_norm_between_tuned_kernels(tuned, channels, epilogue):
     feeds = normal(x=(2, channels, 5, 7), a=channels, b=channels) | {"var": np.full(channels, 2, np.float32)}
