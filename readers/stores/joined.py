@@ -8,7 +8,7 @@ import numpy as np
 
 from blobflow.readers.io import sigbus
 from blobflow.readers.io.mapping import scratch_room
-from blobflow.readers.io.watch import Watch, Watches
+from blobflow.readers.io.watch import Watches
 from blobflow.readers.stores.mapped_file import MappedFile
 from blobflow.readers.stores.store import ColumnStore, Ids, Ranges, RecordIndices, Records, Store
 from blobflow.runtime.ir.values import Array, offsets_of
@@ -20,7 +20,7 @@ Part = TypeVar("Part", bound=Store)
 class Joined(Store, Generic[Part]):
     """Several stores as one. It keeps nothing for each record. This class reads any stores, one record at a time."""
 
-    def __init__(self, parts: Sequence[Part], name: str, watches: Sequence[Watch | None] = ()) -> None:
+    def __init__(self, parts: Sequence[Part], name: str) -> None:
         """Without a watch for each part, the parts must check themselves as they are read."""
         self.name, self.parts, self.is_remote = name, parts, any(part.is_remote for part in parts)
         self._firsts = offsets_of([len(part) for part in parts])
@@ -31,7 +31,8 @@ class Joined(Store, Generic[Part]):
         self._lock = new_lock()
         self._links = np.array([part.links for part in parts], np.int64)
         self._link_count = int(self._links.sum())
-        self._watches = Watches(list(filter(None, watches))) if watches and all(watches) else None
+        watches = [part.watch for part in parts if part.watch]
+        self._watches = Watches(watches) if watches and len(watches) == len(parts) else None
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -118,7 +119,7 @@ class JoinedFiles(Joined[MappedFile]):
     """Mapped files as one store. Kernels locate a batch's records, so it costs no Python for each file."""
 
     def __init__(self, parts: Sequence[MappedFile], name: str) -> None:
-        super().__init__(parts, name, [part.watch for part in parts])
+        super().__init__(parts, name)
         self._indexes = np.array([(f.starts.ctypes.data, f.sizes.ctypes.data, f.sizes.itemsize) for f in parts])
         self._bases = np.array([0 if file.pending_bytes else file.data.ctypes.data for file in parts], np.int64)
 
@@ -166,9 +167,6 @@ class JoinedFiles(Joined[MappedFile]):
 
 class JoinedColumns(Joined[ColumnStore]):
     """Column-oriented stores as one. The format's parser fetches the rows from the shards."""
-
-    def __init__(self, parts: Sequence[ColumnStore], name: str) -> None:
-        super().__init__(parts, name, [part.watch for part in parts])
 
     def ranges(self, ids: Ids) -> RecordIndices:
         if not sigbus.CAUGHT:

@@ -119,9 +119,6 @@ class MappedFile(Store):
         self.watch.check()
         return read
 
-    def check_unchanged(self, ids: Ids | None = None) -> None:
-        self.watch.check()
-
     def mappings(self) -> list[Array]:
         return [] if self.pending_bytes else [self.data]
 

@@ -89,6 +89,7 @@ class Store(ABC):
     reads_ranges = False  # whether the format opens a remote file by ranges of it, and so never needs all of it
     is_remote = False  # whether `read_ahead` starts downloads
     record_seconds = 0.0  # how long a record takes to fetch, where its size does not tell
+    watch: Watch | None = None  # of its file, if it maps one
 
     @property
     def links(self) -> int:
@@ -153,8 +154,10 @@ class Store(ABC):
         """Estimates the mean size of a record in bytes, from a sample."""
         return int(self.size_of(self.sample()).mean()) + 1 if len(self) else 1
 
-    def check_unchanged(self, ids: Ids | None = None) -> None:  # noqa: B027 (a store in memory cannot change)
+    def check_unchanged(self, ids: Ids | None = None) -> None:
         """Raises DataError if the files of these records (None: of any) changed. Call it after reading `ranges`."""
+        if self.watch:
+            self.watch.check()
 
     def read_ahead(self, ids: Ids) -> None:  # noqa: B027 (a store in memory has no pages to prefetch)
         """Asks the operating system to prefetch these records' pages, and does not wait."""
@@ -224,16 +227,11 @@ class ColumnStore(Store):
 
     has_keys = False
     record_bytes: int  # about the size of one record
-    watch: Watch | None = None  # of its file, if it has one
 
     def ranges(self, ids: Ids) -> RecordIndices:
         if not sigbus.CAUGHT:
             self.check_unchanged()
         return RecordIndices(ids, np.full(len(ids), self.record_bytes))
-
-    def check_unchanged(self, ids: Ids | None = None) -> None:
-        if self.watch:
-            self.watch.check()
 
     def read_ahead(self, ids: Ids) -> None:
         Ranges.of_rows(self.rows(), ids).read_ahead()

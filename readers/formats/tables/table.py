@@ -189,7 +189,7 @@ class RangedTable(Table):
 
 class JoinedTables(Tabular, Joined[Table]):
     def __init__(self, parts: Sequence[Table], name: str) -> None:
-        Joined.__init__(self, parts, name, [part.watch for part in parts])
+        Joined.__init__(self, parts, name)
         self.wanted, self.classes = parts[0].wanted, parts[0].classes
         for part in parts:
             if len(part) and list(part.classes) != list(self.classes) and part.classes and self.classes:
