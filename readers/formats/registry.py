@@ -31,7 +31,7 @@ from blobflow.readers.formats.objects.store import Objects
 from blobflow.readers.formats.parsing.base import RecordFormat
 from blobflow.readers.formats.tables import opening as tables
 from blobflow.readers.formats.tables.format import TableFormat
-from blobflow.readers.formats.tables.table import JoinedTables, RangedTable, Table
+from blobflow.readers.formats.tables.table import JoinedTables, Table
 from blobflow.readers.formats.tar.samples import TarSampleFormat, checked_sample
 from blobflow.readers.formats.tar.store import Tar
 from blobflow.readers.formats.tfrecord.examples import ExampleFormat
@@ -68,6 +68,7 @@ class ContainerFormat:
     has_named_records: bool = False  # a key is a name that people know, which `blobflow db convert` keeps
     is_key_value: bool = False  # the values may be anything, such as image files or the records of `bf.Writer`
     may_hold_blobs: bool = False  # Load can read a model or a checkpoint from it
+    reads_ranges: bool = False  # a remote file is read by ranges, and so is never downloaded whole
 
     @property
     def is_columnar(self) -> bool:
@@ -84,8 +85,9 @@ def _database(db_type: str, store: Any, file_type: file_types.FileType | None, *
     return ContainerFormat(db_type, store, database_format, by_rows(store), file_type, may_hold_blobs=True, **traits)
 
 
-def _table(file_type: file_types.FileType, open_table: Opener, store: Any = Table) -> ContainerFormat:
-    return ContainerFormat(file_type.db_type, store, TableFormat, open_table, file_type, has_raw_values=False)
+def _table(file_type: file_types.FileType, open_table: Opener, **traits: Any) -> ContainerFormat:
+    store: Any = Table  # abstract, and only ever used to recognise its subclasses
+    return ContainerFormat(file_type.db_type, store, TableFormat, open_table, file_type, has_raw_values=False, **traits)
 
 
 def _whole_values(view: EntryColumns) -> RecordFormat:
@@ -109,7 +111,7 @@ _FORMATS = (
     ContainerFormat("npy", Arrays, RowFormat, open_npy, file_types.NPY, has_raw_values=False),
     ContainerFormat("npz", Arrays, RowFormat, open_npz, file_types.NPZ, has_raw_values=False),
     ContainerFormat("raw", RawFile, RawFormat, RawFile, has_raw_values=False),
-    _table(file_types.PARQUET, tables.open_parquet, RangedTable),
+    _table(file_types.PARQUET, tables.open_parquet, reads_ranges=True),
     _table(file_types.ARROW, tables.open_arrow),
     _table(file_types.CSV, tables.open_csv),
     _table(file_types.JSON_LINES, tables.open_json_lines),

@@ -12,7 +12,6 @@ import numpy as np
 from blobflow.proto.tensors import STRING
 from blobflow.readers.batch import Bounds
 from blobflow.readers.formats.parsing.base import Parse, Parser, R
-from blobflow.readers.formats.tables.table import AddressingParser
 from blobflow.readers.loader.cache import RecordCache
 from blobflow.readers.loader.sample_context import ReaderSampleContext, lend, parallel_for
 from blobflow.readers.processes.seeding import record_seeds
@@ -97,7 +96,7 @@ class Collator:
 
     def _in_place(self, parser: Parser[Any], transform: Transform) -> list[int]:
         """Returns the fields that need no copy, since the transform alone reads them, and can do so by address."""
-        ragged = transform.per_sample_only if isinstance(parser, AddressingParser) else ()
+        ragged = transform.per_sample_only if parser.leaves_ragged_in_place else ()
         return [*(transform.fused_only if self.reads_in_place else ()), *(i for i in ragged if parser.fields[i].varies)]
 
     def collate_cached(

@@ -86,7 +86,6 @@ class Store(ABC):
     has_keys = True  # whether messages name a record by its key. Otherwise they give its number.
     is_live = False  # whether it reads the user's own object, which they may change between epochs
     is_seeded = False  # whether the user's code that makes a record gets a seed for it
-    reads_ranges = False  # whether the format opens a remote file by ranges of it, and so never needs all of it
     is_remote = False  # whether `read_ahead` starts downloads
     record_seconds = 0.0  # how long a record takes to fetch, where its size does not tell
     watch: Watch | None = None  # of its file, if it maps one

@@ -61,6 +61,9 @@ class Parser(ABC, Generic[R]):
     `R` is how it gets a batch's records: what its store's `ranges` returns, or a queue's entries.
     """
 
+    # Whether `in_place` may have ragged fields too. Their columns are then `Addressed`, if they are numbers.
+    leaves_ragged_in_place = False
+
     def __init__(self, fields: Fields) -> None:
         self.fields = fields
 

@@ -110,7 +110,7 @@ class RemoteSet:
     @property
     def is_streamed(self) -> bool:
         """Whether it has several files, each of which must be downloaded whole before its records can be counted."""
-        return len(self.files) > 1 and self._images is None and not _reads_ranges(self.db_type)
+        return len(self.files) > 1 and self._images is None and not FORMATS[self.db_type].reads_ranges
 
     @property
     def sizes(self) -> list[int]:
@@ -135,7 +135,7 @@ class RemoteSet:
         file, open_store = self.files[number], FORMATS[self.db_type].open
         assert open_store
         with contextlib.ExitStack() as held:
-            if isinstance(file, RemoteFile) and not _reads_ranges(self.db_type):
+            if isinstance(file, RemoteFile) and not FORMATS[self.db_type].reads_ranges:
                 held.enter_context(file.downloaded())
             check_type(file, self.db_type)
             return open_store(file, limit, self._wanted)
@@ -163,10 +163,6 @@ class RemoteSet:
 
 def _size_of(file: ByteSource) -> int:
     return file.size
-
-
-def _reads_ranges(db_type: str) -> bool:
-    return FORMATS[db_type].store.reads_ranges
 
 
 def _is_picture(file: ByteSource) -> bool:
@@ -200,7 +196,7 @@ def _type_of_all(name: str, files: Sequence[ByteSource]) -> str:
     """Tells the type from the first file, and checks one file of each other suffix."""
     first = next(filter(_size_of, files), files[0])
     named = by_suffix(first.file_name)
-    if named and named.db_type in FORMATS and not _reads_ranges(named.db_type):
+    if named and named.db_type in FORMATS and not FORMATS[named.db_type].reads_ranges:
         first.local_path()  # all of it is needed in any case, which spares a request for its first bytes
     db_type = type_of(first)
     by_ending = {re.sub(r"\d+", "0", PurePosixPath(file.file_name).suffix): file for file in [*files[::-1], first]}

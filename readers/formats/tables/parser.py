@@ -9,13 +9,13 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, named
 from blobflow.proto.tensors import STRING
-from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse
+from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser
 from blobflow.readers.formats.tables.cells import NullValue
 from blobflow.readers.formats.tables.chunks import Chunk, ChunkCache
 from blobflow.readers.formats.tables.files import contents_of
 from blobflow.readers.formats.tables.plane_kernels import gather, locate, pack
 from blobflow.readers.formats.tables.planes import SMALL_ROW_BYTES, Plane, fixed_size, has_lengths, has_shapes
-from blobflow.readers.formats.tables.table import AddressingParser, Tabular
+from blobflow.readers.formats.tables.table import Tabular
 from blobflow.readers.stores.bytes_kernels import SPAN, strings_at
 from blobflow.readers.stores.shard_kernels import find
 from blobflow.readers.stores.store import Ids, RecordIndices
@@ -64,8 +64,10 @@ class _Located:
                     yield int(positions[at]), kind(line + fault.text(rows[at]), fault.hint)
 
 
-class TableParser(AddressingParser):
+class TableParser(Parser[RecordIndices]):
     """`reads_files` says of each field whether its rows may be in files. `most_rows` limits the rows of a chunk."""
+
+    leaves_ragged_in_place = True
 
     def __init__(
         self, store: Tabular, fields: Fields, reads_files: Sequence[bool], most_rows: int | None = None

@@ -13,7 +13,6 @@ import numpy as np
 
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
-from blobflow.readers.formats.parsing.base import Parser
 from blobflow.readers.formats.tables.cells import Decoded
 from blobflow.readers.io.byte_source import ByteSource
 from blobflow.readers.stores.joined import Joined
@@ -112,10 +111,6 @@ class Tabular(Store):
             table.prefetch(np.unique(groups).tolist(), table.leaves_for(self.wanted))
 
 
-class AddressingParser(Parser[RecordIndices]):
-    """A parser whose `in_place` may have ragged fields too. Their columns are then `Addressed`, if they are numbers."""
-
-
 class Table(Tabular, ColumnStore):
     """One table. A subclass sets `leaves`, `groups` and `digest_of_rows`, and defines `read` and `row_bytes`."""
 
@@ -179,12 +174,6 @@ class Table(Tabular, ColumnStore):
 
     def sample_digest(self, number: int, i: int) -> bytes:
         return self.digest_of_rows[:8]
-
-
-class RangedTable(Table):
-    """A table that reads only the parts of a remote file that it needs."""
-
-    reads_ranges = True
 
 
 class JoinedTables(Tabular, Joined[Table]):

@@ -27,7 +27,7 @@ from blobflow.readers.formats.tables.sources.arrow_types import (
     stored_leaves,
 )
 from blobflow.readers.formats.tables.sources.parquet.pages import Irregular, chunk_range
-from blobflow.readers.formats.tables.table import Damaged, Leaf, RangedTable
+from blobflow.readers.formats.tables.table import Damaged, Leaf, Table
 from blobflow.readers.io.byte_source import ByteSource
 from blobflow.readers.stores.store import reading
 from blobflow.runtime.ir.spec import Field
@@ -45,7 +45,7 @@ def _column_numbers(columns: Any) -> dict[tuple[str, ...], int]:
     return {leaf.path: number for number, leaf in enumerate(stored_leaves(columns))}
 
 
-class ParquetFile(RangedTable):
+class ParquetFile(Table):
     allocate = staticmethod(arrow_bytes)
 
     def __init__(self, file: ByteSource) -> None:
