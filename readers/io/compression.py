@@ -1,12 +1,10 @@
 """Unpacks a mapped file that is compressed as a whole, with gzip or zlib."""
 
 import gzip
-import io
-from typing import Any
 
 from isal import igzip, isal_zlib
 
-from blobflow.readers.io.mapping import unpacked
+from blobflow.readers.io.mapping import ArrayFile, unpacked
 from blobflow.runtime.ir.values import Array
 
 _INPUT_BYTES = 1 << 17  # given to the decompressor at once
@@ -17,30 +15,18 @@ def decompressed(data: Array, is_zlib: bool, name: str, most: int | None) -> tup
     if is_zlib:
         return unpacked(_ZlibReader(data), name, len(data), most)
     for module in (igzip, gzip):  # the first is three times as fast, but drops what precedes a cut
-        with module.open(_ArrayReader(data)) as stream:
+        with module.open(ArrayFile(data)) as stream:
             contents, cut = unpacked(stream, name, len(data), most)
         if not cut:
             break
     return contents, cut
 
 
-class _ArrayReader(io.RawIOBase):
-    """An array as a file. Unlike BytesIO, it does not copy the whole."""
-
-    def __init__(self, data: Array) -> None:
-        self._left = data.data
-
-    def readinto(self, buffer: Any) -> int:
-        taken, self._left = self._left[: len(buffer)], self._left[len(buffer) :]
-        buffer[: len(taken)] = taken
-        return len(taken)
-
-
 class _ZlibReader:
     """Reads zlib streams that follow each other, as GzipFile reads gzip members. The library has no such class."""
 
     def __init__(self, data: Array) -> None:
-        self._file = _ArrayReader(data)
+        self._file = ArrayFile(data)
         self._stream = isal_zlib.decompressobj()
 
     def read1(self, size: int) -> bytes:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import gzip
+import io
 import mmap
 import os
 import shutil
@@ -53,6 +54,23 @@ def mapped(file: IO[bytes]) -> Array:
     """Maps a file as an array of bytes. If it is cut later it reads as zeros, so call `Watch.check` after reading."""
     size = os.fstat(file.fileno()).st_size
     return np.asarray(_Mapping(file.fileno(), size)) if size else np.frombuffer(b"", np.uint8)
+
+
+class ArrayFile(io.RawIOBase):
+    """An array of bytes as a file. Unlike BytesIO, it does not copy the whole."""
+
+    def __init__(self, data: Array) -> None:
+        self._data, self._at = data, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, len(self._data))[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        taken = self._data[self._at : self._at + len(buffer)]
+        np.frombuffer(buffer, np.uint8)[: len(taken)] = taken
+        self._at += len(taken)
+        return len(taken)
 
 
 def will_need(data: Array, start: int, size: int) -> None:

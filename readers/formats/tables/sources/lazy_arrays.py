@@ -1,7 +1,6 @@
 """Arrays that read their rows when they are sliced, such as HDF5's and Zarr's, and HDF5 files. It needs no pyarrow."""
 
 import contextlib
-import io
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,9 +16,10 @@ from blobflow.readers.formats.tables.cells import Cells, Decoded
 from blobflow.readers.formats.tables.scratch import drop_pages
 from blobflow.readers.formats.tables.table import FILE_SUFFIX, Damaged, Leaf, Table, digest_of_file
 from blobflow.readers.io.byte_source import ByteSource
+from blobflow.readers.io.mapping import ArrayFile
 from blobflow.readers.stores.store import Store, picked, reading
 from blobflow.runtime.ir.spec import Field
-from blobflow.runtime.ir.values import Array, TensorList
+from blobflow.runtime.ir.values import TensorList
 from blobflow.runtime.memory.coercion import as_array, blob_array, blob_dtype, is_text
 from blobflow.runtime.threads.forks import new_lock
 
@@ -44,9 +44,16 @@ def flattened(group: Mapping[str, Any]) -> dict[str, Any]:
     for key in group:
         value = group[key]
         if hasattr(value, "visititems"):
-            value.visititems(lambda name, item, key=key: found.update({f"{key}/{name}": item} if is_lazy(item) else {}))
+            found |= {f"{key}/{name}": item for name, item in _datasets(value).items()}
         else:
             found[key] = value
+    return found
+
+
+def _datasets(group: Any) -> dict[str, Any]:
+    """The arrays at any depth of an HDF5 group, by their paths. Links to other files are not followed."""
+    found: dict[str, Any] = {}
+    group.visititems(lambda name, item: found.update({name: item} if is_lazy(item) else {}))
     return found
 
 
@@ -180,23 +187,6 @@ def _cells_of(rows: Any, leaf: Leaf) -> Cells:
     return replace(Cells.missing(cells.rows), paths=cells) if leaf.role == "file" else cells
 
 
-class _MappedReader(io.RawIOBase):
-    """A mapped file as a seekable one, so that a shard needs no descriptor and outlasts its path."""
-
-    def __init__(self, data: Array) -> None:
-        self._data, self._at = data, 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, len(self._data))[whence]
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        taken = self._data[self._at : self._at + len(buffer)]
-        np.frombuffer(buffer, np.uint8)[: len(taken)] = taken
-        self._at += len(taken)
-        return len(taken)
-
-
 class _OpenArrays(dict[str, Any]):
     """An open HDF5 file's arrays, each of which is looked up once. The file is closed when this is dropped."""
 
@@ -214,10 +204,10 @@ _kept_open = weakref.WeakKeyDictionary[Table, _OpenArrays]()  # the latest to be
 class Hdf5File(LazyArrays):
     def __init__(self, file: ByteSource, wanted: Sequence[str], h5py: Any) -> None:
         self.name, self._h5py = file.name, h5py
-        with file.open() as (_, self.watch):
+        with file.open() as (_, self.watch):  # mapped, so that a shard needs no descriptor and outlasts its path
             self._data = self.watch.data
         with self.opened() as found:
-            arrays = {name: item for name, item in self._datasets(found.root).items() if item.shape or name in wanted}
+            arrays = {name: item for name, item in _datasets(found.root).items() if item.shape or name in wanted}
             super().__init__(file.name, arrays, wanted, file)
             for name in (name for name, item in self._arrays.items() if item.is_virtual or item.external):
                 raise DataError(
@@ -226,18 +216,12 @@ class Hdf5File(LazyArrays):
                 )
         self._arrays, self.digest_of_rows = {}, digest_of_file(self._data)
 
-    def _datasets(self, root: Any) -> dict[str, Any]:
-        """Links to other files are not followed."""
-        found: dict[str, Any] = {}
-        root.visititems(lambda name, item: found.update({name: item} if is_lazy(item) else {}))
-        return found
-
     @contextlib.contextmanager
     def opened(self) -> Iterator[_OpenArrays]:
         """Opening takes longer than reading a row group, so a few files stay open. Each holds some megabytes."""
         try:
             if (arrays := _kept_open.get(self)) is None:
-                arrays = _kept_open[self] = _OpenArrays(self._h5py.File(_MappedReader(self._data), "r"))
+                arrays = _kept_open[self] = _OpenArrays(self._h5py.File(ArrayFile(self._data), "r"))
                 for earlier in _kept_open.keyrefs()[:-_MOST_OPEN_FILES]:
                     if (table := earlier()) is not None:
                         _kept_open.pop(table, None)
