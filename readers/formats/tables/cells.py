@@ -54,6 +54,11 @@ class Cells:
         """The elements in a row, where there are no `offsets`."""
         return math.prod(size for size in self.shape if isinstance(size, int))
 
+    @property
+    def nbytes(self) -> int:
+        own = sum(array.nbytes for array in (self.values, self.ends, self.offsets) if array is not None)
+        return own + (self.paths.nbytes if self.paths else 0)
+
     def row_offsets(self) -> Ids:
         return np.arange(self.rows + 1) * self.unit if self.offsets is None else self.offsets
 

@@ -132,6 +132,11 @@ class Table(Tabular, ColumnStore):
     def row_bytes(self, leaves: Sequence[Leaf]) -> int:
         """Estimates the decoded size of a row. The order depends on it, so it must follow from the data alone."""
 
+    def first_row_bytes(self, fields: Sequence[Field], rows: int) -> int:
+        """Decodes the first chunk of about `rows` rows, and returns their mean size. Raises Damaged."""
+        group = int(self.groups.searchsorted(0, "right")) - 1  # the first that is not empty
+        return sum(cells.nbytes // cells.rows for cells in next(self.read(group, fields, rows)).columns)
+
     def cuts(self, rows: int) -> Ids:
         """Returns the first row of each chunk. No chunk is empty or spans row groups, and each has about `rows`."""
         return cut(self.groups, rows)

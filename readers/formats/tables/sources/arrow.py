@@ -14,13 +14,7 @@ import pyarrow as pa
 from blobflow.proto.errors import DataError
 from blobflow.readers.formats.tables.cells import Decoded
 from blobflow.readers.formats.tables.scratch import drop_pages
-from blobflow.readers.formats.tables.sources.arrow_types import (
-    arrow_bytes,
-    cells_of,
-    classes_in,
-    decoded_bytes,
-    leaves_of,
-)
+from blobflow.readers.formats.tables.sources.arrow_types import arrow_bytes, cells_of, classes_in, leaves_of
 from blobflow.readers.formats.tables.table import Damaged, Leaf, Table, cut, digest_of_file
 from blobflow.readers.io.byte_source import ByteSource
 from blobflow.readers.stores.store import Ids, reading
@@ -68,9 +62,7 @@ class ArrowTable(Table):
         if not any(leaf.field.varies or leaf.field.dtype == object for leaf in leaves):
             return sum(leaf.least_bytes for leaf in leaves)
         with contextlib.suppress(Damaged, StopIteration):
-            group = int(self.groups.searchsorted(0, "right")) - 1
-            columns = next(self.read(group, [leaf.field for leaf in leaves], _SAMPLED_ROWS)).columns
-            return sum(decoded_bytes(cells) // cells.rows for cells in columns)
+            return self.first_row_bytes([leaf.field for leaf in leaves], _SAMPLED_ROWS)
         return 1
 
 

@@ -324,10 +324,3 @@ def _set_values(cells: Cells, array: Any) -> None:
             cells.values = numbers_of(array.cast(pa.int64(), safe=False), np.int64)
     else:
         cells.values = numbers_of(array, _number_dtype(kind))
-
-
-def decoded_bytes(cells: Cells) -> int:
-    arrays = cells.values, cells.ends, cells.offsets
-    return sum(array.nbytes for array in arrays if array is not None) + (
-        decoded_bytes(cells.paths) if cells.paths else 0
-    )

@@ -20,7 +20,7 @@ from blobflow.proto.file_types import GZIP_MAGIC, ZSTD
 from blobflow.readers.formats.tables.cells import Decoded
 from blobflow.readers.formats.tables.scratch import drop_pages
 from blobflow.readers.formats.tables.sources.arrow import ARROW_ERRORS, cause_of
-from blobflow.readers.formats.tables.sources.arrow_types import arrow_array, decoded_bytes, leaves_of
+from blobflow.readers.formats.tables.sources.arrow_types import arrow_array, leaves_of
 from blobflow.readers.formats.tables.sources.text_kernels import END, LINES, USED
 from blobflow.readers.formats.tables.table import Damaged, Leaf, Table, digest_of_file
 from blobflow.readers.io import index_cache
@@ -201,10 +201,9 @@ class TextTable(Table, Generic[Tally]):
             for leaf in leaves
         ]
         try:
-            columns = next(self.read(int(self.groups.searchsorted(0, "right")) - 1, fields, 0)).columns
+            return self.first_row_bytes(fields, 0)
         except Damaged:
             return int(self._starts[-1]) // len(self)
-        return sum(decoded_bytes(cells) // cells.rows for cells in columns)
 
 
 def record_table(data: Array) -> Array:

@@ -21,7 +21,6 @@ from blobflow.readers.formats.tables.sources.arrow_types import (
     arrow_bytes,
     cells_of,
     classes_in,
-    decoded_bytes,
     leaves_of,
     paths_of,
     stored_leaves,
@@ -178,9 +177,6 @@ class ParquetFile(Table):
         if (name := leaf.field.name) not in self._sampled:
             size = 0
             with contextlib.suppress(Damaged, StopIteration):
-                (cells,) = next(
-                    self.read(int(self.groups.searchsorted(0, "right")) - 1, [leaf.field], _SAMPLED_ROWS)
-                ).columns
-                size = decoded_bytes(cells) // cells.rows
+                size = self.first_row_bytes([leaf.field], _SAMPLED_ROWS)
             self._sampled[name] = size
         return self._sampled[name]
