@@ -93,7 +93,7 @@ class ImageFiles(Store):
     def fingerprint(self) -> str:
         """Hashes every name and some sizes. It reads no contents, so an unreadable file does not make it fail."""
         labels = b"" if self.labels is None else self.labels.tobytes()
-        return self.digest([self._files.text.tobytes(), labels, self.ranges(self.sample()).sizes.tobytes()])
+        return self.digest([self._files.text.tobytes(), labels, self.size_of(self.sample()).tobytes()])
 
 
 def open_image_folder(folder: ByteSource, limit: int | None = None) -> ImageFiles:

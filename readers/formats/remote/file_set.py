@@ -41,9 +41,11 @@ _MOST_SUFFIXES = 8  # of each of which one file is checked before any record is 
 class RemoteSet:
     """Each of `files` stays in the version in which it is first seen. A list may have local ones among them."""
 
-    def __init__(self, name: str, files: Sequence[ByteSource], db_type: str, wanted: Sequence[str]) -> None:
+    def __init__(
+        self, name: str, files: Sequence[ByteSource], db_type: str, wanted: Sequence[str], images: Store | None = None
+    ) -> None:
         self.name, self.files, self.db_type, self._wanted = name, files, db_type, wanted
-        self._images: Store | None = None
+        self._images = images
         self._sizes: list[int] | None = None
 
     @classmethod
@@ -58,14 +60,9 @@ class RemoteSet:
                 raise DataError(f"{name} has both URLs and paths of images", "give one kind or the other")
             pictures = [file for file in files if isinstance(file, RemoteFile) and _is_picture(file)]
             _warn_of_others(name, [file.file_name for file in files])
-            return cls._of_images(RemoteImages(name, pictures, [file.name for file in pictures]), pictures)
+            images = RemoteImages(name, pictures, [file.name for file in pictures])
+            return cls(name, pictures, UNMARKED_FOLDER, (), images)
         return cls(name, files, db_type or _type_of_all(name, files), wanted)
-
-    @classmethod
-    def _of_images(cls, images: Store, files: Sequence[ByteSource]) -> Self:
-        found = cls(images.name, files, UNMARKED_FOLDER, ())
-        found._images = images
-        return found
 
     @classmethod
     def _of_folder(cls, folder: RemoteFile, db_type: str, wanted: Sequence[str]) -> Self:
@@ -100,9 +97,8 @@ class RemoteSet:
         numbers = {name: number for number, name in enumerate(classes)}
         labels = np.array([numbers[key.partition("/")[0]] for key in inner], np.int32) if inner else None
         pictures = ListedFiles(folder, [paths[key] for key in inner or keys], listed)
-        return cls._of_images(
-            RemoteImages(folder.name, pictures, inner or keys, labels, classes * bool(inner)), pictures
-        )
+        images = RemoteImages(folder.name, pictures, inner or keys, labels, classes * bool(inner))
+        return cls(folder.name, pictures, UNMARKED_FOLDER, (), images)
 
     def only(self, number: int) -> "RemoteSet":
         return RemoteSet(self.name, [self.files[number]], self.db_type, self._wanted)

@@ -89,7 +89,3 @@ class RemoteImages(ImageFiles):
             too_large = f"the file has {size} bytes, and the limit for an image is {MOST_BYTES}"
             raise DataError(too_large if size else "the file is empty")
         return self._remote[i].read_range(0, size)
-
-    def fingerprint(self) -> str:
-        labels = b"" if self.labels is None else self.labels.tobytes()
-        return self.digest([self._files.text.tobytes(), labels, self.size_of(self.sample()).tobytes()])
