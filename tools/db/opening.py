@@ -21,7 +21,7 @@ from blobflow.readers.formats.images.listings import is_image
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.numpy.raw import RawFormat
 from blobflow.readers.formats.opening import open_records, wants_raw
-from blobflow.readers.formats.parsing.base import PEEKED, Fields, parsed_or_empty
+from blobflow.readers.formats.parsing.base import PEEKED, Fields, common_dims, parsed_or_empty
 from blobflow.readers.formats.registry import DATA_SETS, check_db_type, container_of, format_of
 from blobflow.readers.stores.store import picked
 from blobflow.runtime.devices import CPU
@@ -108,8 +108,7 @@ class OpenedDataSet:
         for column in zip(*seen, strict=True):
             dims, count = Counter(field.dims for field in column).most_common(1)[0]
             if len(column) - count > (len(column) > 3):
-                sizes = zip(*(field.dims for field in column), strict=True)
-                dims = tuple(size[0] if len(set(size)) == 1 else None for size in sizes)
+                dims = common_dims(column)
             usual.append(replace(column[0], dims=dims))
         return tuple(usual)
 

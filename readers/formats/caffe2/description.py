@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from blobflow.proto import VarDef
 from blobflow.proto.errors import DataError, NetWarning, listed
 from blobflow.proto.written_pb2 import DatasetDef, RecordNotes
-from blobflow.readers.formats.parsing.base import Fields, parsed_or_empty
+from blobflow.readers.formats.parsing.base import Fields, common_dims, parsed_or_empty
 from blobflow.readers.stores.store import Store
 from blobflow.runtime.op.declarations import declared_spec, field_def
 
@@ -59,7 +59,7 @@ def description_of(parts: Sequence[Store]) -> Description | None:
                     "shards are read as one data set, so they must have the same, in the same order",
                 )
         fields = tuple(
-            replace(a, dims=tuple(m if m == n else None for m, n in zip(a.dims, b.dims, strict=True)))
+            replace(a, dims=common_dims([a, b]))
             if len(a.dims) == len(b.dims) and (a.varies or b.varies) and not a.lod_level
             else a
             for a, b in zip(fields, other.fields, strict=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, listed
 from blobflow.proto.tensors import STRING, dtype_name
-from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser, RecordFormat, completed
+from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser, RecordFormat, common_dims, completed
 from blobflow.readers.stores.store import ColumnStore, Ids, RecordIndices, Store, picked
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Field
@@ -129,11 +129,8 @@ class MixedFormat(RecordFormat):
                     f'field "{name}" is {ours} in {self.sources[0].store.name}, but {theirs} in {source.store.name}',
                     "the sources of a mix need one rank, and one kind of dtype. Or leave the field out with fields=",
                 )
-        dims = tuple(
-            sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(f.dims for f in fields), strict=True)
-        )
         dtype = np.result_type(*(field.dtype for field in fields))
-        return Field(name, dtype, dims, "".join(layouts), fields[0].lod_level)
+        return Field(name, dtype, common_dims(fields), "".join(layouts), fields[0].lod_level)
 
     def describe(self, record: Any) -> Fields:
         return self._fields

@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
@@ -187,6 +187,12 @@ def _completed(declared: Field, known: Field) -> Field:
     return replace(declared, dtype=known.dtype) if declared.dtype is None else declared
 
 
+def common_dims(fields: Iterable[Field]) -> tuple[int | None, ...]:
+    """The dims of fields of one rank, with None for each in which they differ."""
+    by_axis = zip(*(field.dims for field in fields), strict=True)
+    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in by_axis)
+
+
 def is_complete(fields: Fields | None) -> bool:
     return fields is not None and all(field.dtype is not None for field in fields)
 
@@ -217,7 +223,7 @@ def _shape_hint(actual: Field, field: Field) -> str:
     actual = replace(actual, name=field.name)
     if len(actual.dims) != len(field.dims):
         return f"even a ragged field (-1 in its dims) has one rank; this record's is {declaration(actual)}"
-    dims = tuple(a if a == b else None for a, b in zip(actual.dims, field.dims, strict=True))
+    dims = common_dims([actual, field])
     return f"if its size varies, declare it ragged in the reader's var: {declaration(replace(actual, dims=dims))}"
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, NetWarning, did_you_mean, listed
 from blobflow.proto.tensors import STRING, dtype_name
-from blobflow.readers.formats.parsing.base import PEEKED, Fields, Parser, RecordFormat, completed
+from blobflow.readers.formats.parsing.base import PEEKED, Fields, Parser, RecordFormat, common_dims, completed
 from blobflow.readers.formats.parsing.named import default_value
 from blobflow.readers.formats.tables.cells import NullValue
 from blobflow.readers.formats.tables.table import FILE_SUFFIX, Leaf, Table, Tabular
@@ -80,8 +80,7 @@ class TableFormat(RecordFormat):
                     f"but {_described(leaf)} in {table.name}",
                     "write the shards again with one schema, or pick the other columns with fields=",
                 )
-            dims = tuple(a if a == b else None for a, b in zip(field.dims, other.dims, strict=True))
-            field = replace(field, dtype=np.promote_types(field.dtype, other.dtype), dims=dims)
+            field = replace(field, dtype=np.promote_types(field.dtype, other.dtype), dims=common_dims([field, other]))
         return field
 
     def _field(self, declared: Field) -> Field:
