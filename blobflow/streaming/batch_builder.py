@@ -8,28 +8,16 @@ from blobflow.readers.batch import Rows
 from blobflow.runtime.compile.passes.dataflow import exclusive_values
 from blobflow.runtime.devices import CPU, Gpu, get_device, hand_out, hand_out_on
 from blobflow.runtime.ir.values import Checked, Value
-from blobflow.streaming.nets.prepare import ROW_FIELDS, valid_in_all
+from blobflow.streaming.nets.prepare import ROW_FIELDS, PreparedNet, valid_in_all
 from blobflow.streaming.outputs import converter, decoded
 from blobflow.workspace.pipeline import Pipeline
 
 
 class BatchBuilder:
-    """Builds a stream's batch dicts.
+    """Builds a stream's batch dicts, whose keys are the pipeline's outputs and row fields such as `_source`."""
 
-    `names` are the keys: the pipeline's outputs, and row fields such as `_source`. The outputs in `texts` are decoded
-    to `str`.
-    """
-
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        names: Sequence[str],
-        texts: Sequence[str],
-        output: object,
-        bfloat16: Sequence[str] = (),
-        padded: Sequence[str] = (),
-    ) -> None:
-        readers = pipeline.readers.values()
+    def __init__(self, pipeline: Pipeline, prepared: PreparedNet, output: object) -> None:
+        names, readers = prepared.names, pipeline.readers.values()
         is_padded = any(reader.options.last_batch == "pad" for reader in readers)
         self._names = list(dict.fromkeys([*names, "_valid"])) if is_padded else names
         self.blobs = [name for name in names if name not in ROW_FIELDS]
@@ -40,8 +28,9 @@ class BatchBuilder:
             for name, value, spec in zip(self.blobs, pipeline.values, pipeline.specs, strict=True)
         ]
         self.gpus = list({device: None for _, _, device in self._outputs if isinstance(device, Gpu)})
-        self._texts = [name for name in texts if name in self.blobs]
-        self.convert = converter(output, all(reader.options.batch_size for reader in readers), bfloat16, padded)
+        self._texts = [name for name in prepared.texts if name in self.blobs]
+        is_batched = all(reader.options.batch_size for reader in readers)
+        self.convert = converter(output, is_batched, prepared.bfloat16, prepared.padded)
 
     def batch(self, values: list[Value], taken: list[Rows]) -> dict[str, Any]:
         batch = self.handed_out(values, taken)

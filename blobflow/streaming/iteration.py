@@ -100,7 +100,7 @@ class Stream:
             raise NetError(
                 f'net "{net.name}" reads nothing, so there is nothing to stream', "run it with Workspace.run"
             )
-        self._builder = BatchBuilder(pipeline, names, prepared.texts, self._output, prepared.bfloat16, prepared.padded)
+        self._builder = BatchBuilder(pipeline, prepared, self._output)
         self._bypass: Bypass | None = None
         self._runs = 0  # the executor's runs since it last had something new to compile
         self._uses_rng = any(not (n.op.pure or n.op.takes_batches or n.op.makes_handle) for n in pipeline.graph.nodes)

@@ -170,22 +170,20 @@ def write_net(
         set_arguments(net.op.add(type="CreateDB", output=[db]), opening)
         workspace.run(net)  # opens the database, and the finished net reuses the handle
         database: Checked = workspace.blobs[db]
-    elif isinstance(source, Database):
-        db = unused_name("stream/db", workspace, names)
-        database = workspace.blobs[db] = source
-        net.external_input.append(db)
-    elif isinstance(source, Location):
-        db = unused_name("stream/db", workspace, names)
-        location = replace(source, wanted=tuple(names))
-        database = workspace.blobs[db] = Database(location, 1, 0, None, wants_raw(location, names))
-        net.external_input.append(db)
     else:
-        beside = byte_source("table", workspace.sandbox)  # so the paths in a table start at the root
-        store: Store | None = table_in_memory(source, names, beside, images)
-        if store is None:
-            store = _in_memory(source, names, concurrent=(arguments.get("threads") or 1) != 1)
+        if isinstance(source, Database):
+            database = source
+        elif isinstance(source, Location):
+            location = replace(source, wanted=tuple(names))
+            database = Database(location, 1, 0, None, wants_raw(location, names))
+        else:
+            beside = byte_source("table", workspace.sandbox)  # so the paths in a table start at the root
+            store: Store | None = table_in_memory(source, names, beside, images)
+            if store is None:
+                store = _in_memory(source, names, concurrent=(arguments.get("threads") or 1) != 1)
+            database = Database(InMemory(workspace.sandbox, store.name, store=store), 1, 0, None)
         db = unused_name("stream/db", workspace, names)  # no operator recreates this blob, so no field may overwrite it
-        database = workspace.blobs[db] = Database(InMemory(workspace.sandbox, store.name, store=store), 1, 0, None)
+        workspace.blobs[db] = database
         net.external_input.append(db)
 
     skip = arguments.get("on_error") == "skip"
