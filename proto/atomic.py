@@ -68,7 +68,7 @@ def _remove_if_abandoned(folder: Path, is_local: bool) -> None:
         with _locked(folder) as has_lock:
             if not (has_lock or is_idle or _is_idle(folder)):
                 return
-            _remove(folder)
+            shutil.rmtree(folder, ignore_errors=True)
         folder.rmdir()  # NFS keeps an open file, and so its folder, until it is closed
 
 
@@ -102,11 +102,7 @@ def _locked(folder: Path) -> Iterator[bool]:
 
 def _remove_own(folder: Path, owner: int) -> None:
     if os.getpid() == owner:  # a forked child leaves its parent's staging folder alone
-        _remove(folder)
-
-
-def _remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @functools.cache

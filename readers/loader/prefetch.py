@@ -59,7 +59,7 @@ class Prefetcher:
         self._prefetch, self._threads = prefetch, threads or default_threads()
         self._workers = ThreadPool(self._threads, "blobflow-reader")
         self._collator: Collator | None = None
-        self._batches_per_transfer = self._depth = 1  # the most batches in a transfer, and transfers in flight
+        self._depth = 1  # the most transfers in flight
         self._pace = _Pace(1, 1)
         self.host_collator: Collator | None = None  # a later prefetcher may take it over, to reuse its buffers
         self._budget_bytes = self._max_bytes = 0  # the soft and the hard limit for transfers in flight
@@ -203,29 +203,22 @@ class Prefetcher:
         kind, record_bytes = collator_for(device), self._loader.record_bytes
         transfer_bytes, self._budget_bytes = kind.limits(device)
         self._max_bytes = (device.memory_bytes if isinstance(device, Gpu) else free_bytes() // local_processes()) // 4
-        self._batches_per_transfer = max(
-            1, min(transfer_bytes // (record_bytes * self._order.size), MOST_BATCHES_PER_TRANSFER)
-        )
+        batches = max(1, min(transfer_bytes // (record_bytes * self._order.size), MOST_BATCHES_PER_TRANSFER))
         if seconds := self._loader.record_seconds * self._order.size:  # no batch of a transfer comes before its last
-            self._batches_per_transfer = max(1, min(self._batches_per_transfer, int(_TRANSFER_SECONDS / seconds)))
+            batches = max(1, min(batches, int(_TRANSFER_SECONDS / seconds)))
         if transform and transform.has_per_sample:  # its results may be far larger than the records
             most = 4 * transfer_bytes // max(1, transform.record_bytes * self._order.size)
             is_single = transform.is_slow or (transform.runs_user_code and self._prefetch is not None)
-            self._batches_per_transfer = 1 if is_single else max(1, min(self._batches_per_transfer, most))
+            batches = 1 if is_single else max(1, min(batches, most))
         if self._loader.is_seeded and self._order.has_gaps:  # the user's code gets whole batches, which may be uneven
-            self._batches_per_transfer = 1
+            batches = 1
         if self._prefetch is None:
-            transfer = (
-                (record_bytes + (transform.record_bytes if transform else 0))
-                * self._order.size
-                * self._batches_per_transfer
-            )
+            transfer = (record_bytes + (transform.record_bytes if transform else 0)) * self._order.size * batches
             self._depth = max(2, min(self._threads, _MOST_TRANSFERS, self._budget_bytes // transfer))
         else:
-            self._batches_per_transfer = max(1, min(self._batches_per_transfer, self._prefetch // (self._threads + 1)))
-            self._depth = max(1, (self._prefetch + 1) // self._batches_per_transfer - 1)
-        most = self._batches_per_transfer
-        self._pace = _Pace(1 if transform and transform.runs_user_code else most, most)
+            batches = max(1, min(batches, self._prefetch // (self._threads + 1)))
+            self._depth = max(1, (self._prefetch + 1) // batches - 1)
+        self._pace = _Pace(1 if transform and transform.runs_user_code else batches, batches)
         if kind is not Collator:
             return kind(device, self._depth)
         self.host_collator = self.host_collator or kind(device, self._depth)

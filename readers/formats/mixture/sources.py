@@ -52,10 +52,6 @@ class Mixture(Store):
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
-    def _find(self, i: int) -> tuple[Store, int]:
-        number = int(self._firsts.searchsorted(i, "right")) - 1
-        return self.parts[number], int(i - self._firsts[number])
-
     def ranges(self, ids: Ids) -> RecordIndices:
         return RecordIndices(ids, self._record_bytes[self._firsts.searchsorted(ids, "right") - 1])
 
@@ -63,8 +59,8 @@ class Mixture(Store):
         return int(np.average(self._record_bytes, weights=self.shares)) + 1
 
     def source(self, i: int) -> str:
-        part, i = self._find(i)
-        return part.source(i)
+        number = int(self._firsts.searchsorted(i, "right")) - 1
+        return self.parts[number].source(int(i - self._firsts[number]))
 
     def check_unchanged(self, ids: Ids | None = None) -> None:
         for part in self.parts if ids is None else ():
