@@ -261,14 +261,8 @@ class IterableReader(FileReader):
         epoch, history, expected = number // GAPPED_STRIDE, self._history, self._expected
         stints = history.stints if history and history.epoch == epoch else ()
         options = replace(self.options, seed=self._epochs.seed)
-        return _Pass(
-            self._source,
-            options,
-            self._bucket,
-            stints,
-            number,
-            expected[1] if expected and expected[0] == epoch else None,
-        )
+        checksums = expected[1] if expected and expected[0] == epoch else None
+        return _Pass(self._source, options, self._bucket, stints, number, checksums)
 
     def _prefetcher_for(self, number: int) -> Prefetcher:
         if not ((current := self._pass) and current.serves(number)):
@@ -329,10 +323,8 @@ class IterableReader(FileReader):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         is_uneven = isinstance(state, Mapping) and "shard_id" in state
-        if is_uneven and (state["shard_id"], state.get("num_shards")) != (
-            self.options.shard_id,
-            self.options.num_shards,
-        ):
+        shard = self.options.shard_id, self.options.num_shards
+        if is_uneven and (state["shard_id"], state.get("num_shards")) != shard:
             raise DataError("the state's shards had different numbers of batches in an earlier epoch", ONE_STATE_EACH)
         with self._lock:
             super().load_state_dict(state)

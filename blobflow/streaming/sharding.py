@@ -49,13 +49,8 @@ class Sharding:
     def arguments(self, is_reading: bool = False) -> dict[str, Any]:
         """Returns the reader arguments for this process's shard. With `is_reading`, an unknown rank is an error."""
         worker = current_worker()
-        if (
-            is_reading
-            and worker
-            and worker.num_workers > 1
-            and self._opened_in != os.getpid()
-            and self._shard != "auto"
-        ):
+        has_siblings = worker and worker.num_workers > 1
+        if is_reading and has_siblings and self._opened_in != os.getpid() and self._shard != "auto":
             raise Unsupported(
                 f"the stream was opened before the DataLoader forked its {worker.num_workers} workers, "
                 "so each of them would give every record",

@@ -92,10 +92,8 @@ def stored_column(store: Store, format: RecordFormat, fields: Fields, field: Fie
         selection = None if ids is None else Selection(len(ids), ids, None)
         order = Epochs(selection.count if selection else len(store), rows, selection=selection)
         loader = Loader(store, format, parsed, order, Options(rows, on_error=options.on_error), False)
-        prefetcher, skipped = (
-            Prefetcher(loader, order, 0 if options.prefetch == 0 else None, options.threads),
-            SkipList(store.name),
-        )
+        prefetcher = Prefetcher(loader, order, 0 if options.prefetch == 0 else None, options.threads)
+        skipped = SkipList(store.name)
         try:
             for number in range(order.batches):
                 batch = prefetcher.get(number, CPU, None)

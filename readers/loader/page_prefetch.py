@@ -76,9 +76,8 @@ class PagePrefetcher:
         with self._lock:
             if first < self._latest - 32 * batches:  # the position has gone back, and the pages may have gone since
                 self._requested = 0
-            if (
-                needed.start > self._requested + 8 * batches
-            ):  # a smaller gap is the batches of workers that are yet to come
+            # A smaller gap is the batches of workers that are yet to come.
+            if needed.start > self._requested + 8 * batches:
                 self._requested = needed.start
             self._latest = first
             # Approach the horizon in small steps, so that no batch waits long behind the requests for later ones.

@@ -151,9 +151,8 @@ class Prefetcher:
             self._collator = self._plan(device, transform)
         if self._prefetch == 0 or self._synchronous_left:
             self._synchronous_left = max(0, self._synchronous_left - 1)
-            self._ready += self._next_job(
-                self._collator, LoadOptions(transform, None, 0, self._loader.record_bytes), 1
-            )()
+            options = LoadOptions(transform, None, 0, self._loader.record_bytes)
+            self._ready += self._next_job(self._collator, options, 1)()
             return
         # With more threads than transfers in flight, the spare threads help to parse each transfer.
         collator, helpers = self._collator, -(-self._threads // self._depth) - 1

@@ -41,11 +41,9 @@ def check_identity(state: Mapping[str, Any], ours: Mapping[str, Any], name: str,
     if state.get("num_shards") != ours["num_shards"]:
         free.update(_OF_THE_SHARDS)
         if keeps_batches:
-            free -= (
-                {"batch_size", "last_batch"}
-                if "drop" in (state.get("last_batch"), ours["last_batch"])
-                else {"batch_size"}
-            )
+            free.remove("batch_size")
+            if "drop" in (state.get("last_batch"), ours["last_batch"]):
+                free.remove("last_batch")
     for key in (*_OPTIONAL, *ours):
         if key not in free and state.get(key) != ours.get(key):
             hint = _OF_A_TABLE if "structure" in state else _OF_AN_OLDER_TABLE

@@ -54,12 +54,8 @@ def _lines(row: dict[str, Any], classes: Sequence[str]) -> list[str]:
     cells = []
     for name, array in row["fields"].items():
         text = _summary(array)
-        if (
-            name.lower() in LABEL_NAMES
-            and array.dtype.kind in "iu"
-            and array.size == 1
-            and 0 <= array.item() < len(classes)
-        ):
+        is_label = name.lower() in LABEL_NAMES and array.dtype.kind in "iu" and array.size == 1
+        if is_label and 0 <= array.item() < len(classes):
             text += f" ({classes[array.item()]})"
         cells.append([name, f"{dtype_name(array.dtype)} {show(array.shape)}", text])
     return aligned(cells)

@@ -14,9 +14,8 @@ from blobflow.tools.db.opening import decoded_image, header_of
 from blobflow.tools.db.sheet import shrunk
 from blobflow.tools.db.tracing import Origin
 
-_DARK = (
-    32  # values that stay below this are a mask's classes, few gray levels or a layer's output, and would look black
-)
+# Values that stay below this are a mask's classes, few gray levels or a layer's output, and would look black.
+_DARK = 32
 
 
 def _layout(array: Array, stated: str) -> str:

@@ -61,12 +61,8 @@ class Recoding:
         from PIL import Image
 
         height, width, channels = pixels.shape
-        if (
-            channels not in (1, 3)
-            or not pixels.size
-            or self.encoding == "jpeg"
-            and max(height, width) > _LONGEST_JPEG_SIDE
-        ):
+        is_too_long = self.encoding == "jpeg" and max(height, width) > _LONGEST_JPEG_SIDE
+        if channels not in (1, 3) or not pixels.size or is_too_long:
             raise DataError(f"a {self.encoding.upper()} cannot hold {width} x {height} pixels of {channels} channels")
         options = {"quality": self.quality} if self.encoding == "jpeg" else {"compress_level": 1}  # the fastest
         file = io.BytesIO()

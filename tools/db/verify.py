@@ -150,9 +150,8 @@ class _Checker:
                 continue
             for column, name in self._images.items():
                 values = columns[column]
-                for i, files in zip(
-                    ids.tolist(), values if isinstance(values, Ragged) else values[:, None], strict=True
-                ):
+                rows = values if isinstance(values, Ragged) else values[:, None]
+                for i, files in zip(ids.tolist(), rows, strict=True):
                     try:
                         images += len([decoded_image(file).shape for file in files.flat])
                     except DataError as error:

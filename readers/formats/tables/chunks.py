@@ -4,8 +4,7 @@ Rows that are read in order are decoded a chunk at a time, and few chunks are ke
 decoded whole, and kept until the order is done with it: in memory up to the budget, and beyond that in scratch files.
 """
 
-import itertools
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -93,12 +92,9 @@ class ChunkCache:
         if len(found) < len(numbers):
             lacking = np.sort([number for number in numbers if number not in found])
             groups = self._first_chunks.searchsorted(lacking, "right") - 1
-            needs = {
-                group: [number for _, number in pairs]
-                for group, pairs in itertools.groupby(
-                    zip(groups.tolist(), lacking.tolist(), strict=True), lambda p: p[0]
-                )
-            }
+            needs: dict[int, list[int]] = defaultdict(list)  # the lacking chunks of each row group
+            for group, number in zip(groups.tolist(), lacking.tolist(), strict=True):
+                needs[group].append(number)
             for group in needs if self._tables[0].is_remote else ():
                 table, own = self._table_of(group)
                 table.prefetch([own], table.leaves_for(field.name for field in self._fields))

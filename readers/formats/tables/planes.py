@@ -99,12 +99,8 @@ def planes_of(cells: Cells, field: Field, reads_files: bool = False) -> tuple[li
     if cells.ends is None:
         planes = [Plane.of(_cast(cells, field, faults), cells.offsets, cells.unit)]
     else:
-        planes = [
-            Plane(
-                cells.values,
-                cells.ends if not cells.shape and cells.offsets is None else cells.ends[cells.row_offsets()],
-            )
-        ]
+        row_ends = cells.ends if not cells.shape and cells.offsets is None else cells.ends[cells.row_offsets()]
+        planes = [Plane(cells.values, row_ends)]
         if has_lengths(field):
             planes.append(Plane.of(np.diff(cells.ends), cells.offsets, cells.unit))
         elif field.dtype != STRING:  # the bytes are raw numbers
@@ -215,9 +211,9 @@ def _checked_shapes(cells: Cells, counts: int | Ids, field: Field, faults: list[
                 shapes[:, axis] = dim
             is_reached &= stored[:, axis] > 0
     else:
-        shapes = np.stack([each // max(unit, 1) if d is None else np.full_like(each, d) for d in (*field.dims, 0)], 1)[
-            :, :-1
-        ]
+        shapes = np.empty((cells.rows, rank), np.int64)
+        for axis, dim in enumerate(field.dims):
+            shapes[:, axis] = each // max(unit, 1) if dim is None else dim
         wrong = shapes.prod(1) != each
     rows = np.flatnonzero(wrong if cells.nulls is None else wrong & ~cells.nulls)
     if len(rows):

@@ -44,12 +44,8 @@ class Tar(FramedFile):
         keys = keys[: key_ends[-1] if len(starts) else 0]
         if members.any() and not members.all():
             key_sizes, kept = np.diff(key_ends, prepend=0), _merge_damage(starts, ends, members, len(self.data))
-            keys, starts, ends, key_ends = (
-                keys[kept.repeat(key_sizes)],
-                starts[kept],
-                ends[kept],
-                key_sizes[kept].cumsum(),
-            )
+            keys, key_ends = keys[kept.repeat(key_sizes)], key_sizes[kept].cumsum()
+            starts, ends = starts[kept], ends[kept]
         starts, sizes, count = starts[:limit], (ends - starts)[:limit], link_counts[:limit].sum(keepdims=True)
         links = self._links_in(starts, sizes) if count[0] else [np.empty(0, np.int64)] * 3
         return [starts, sizes, key_ends[:limit], keys.copy(), *links, count]

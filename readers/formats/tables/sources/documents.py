@@ -87,10 +87,8 @@ def _coco_table(document: Any) -> Any:
         rows = np.fromiter(map(numbers.__getitem__, owners.to_pylist()), np.int64, len(owners))
     except KeyError as error:
         raise DataError(f"an annotation is for the image {error}, which it does not list") from None
-    order, offsets = (
-        arrow_array(rows.argsort(kind="stable")),
-        arrow_array(offsets_of(np.bincount(rows, minlength=len(ids)))),
-    )
+    order = arrow_array(rows.argsort(kind="stable"))
+    offsets = arrow_array(offsets_of(np.bincount(rows, minlength=len(ids))))
     stored = _column(annotations, "annotations", "bbox", pa.list_(pa.float64(), 4)).flatten()
     if stored.null_count:
         raise DataError('a "bbox" of its annotations holds a null')

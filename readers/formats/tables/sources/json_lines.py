@@ -82,9 +82,8 @@ class JsonLines(TextTable[Kinds]):
                 return pa.struct([(inner[-1], type_of(inner)) for inner in members[path] if inner[-1] is not None])
             if kind == "list":
                 return pa.list_(type_of((*path, None)))
-            return pa.type_for_alias(
-                "int64" if kind == "null" and wanted is not None else kind
-            )  # Arrow mislays null lists
+            # Arrow mislays null lists.
+            return pa.type_for_alias("int64" if kind == "null" and wanted is not None else kind)
 
         return pa.schema(list(type_of(())))
 

@@ -145,12 +145,8 @@ class LazyArrays(Table):
             parts = [
                 c if c is None else c.part(first, last) if isinstance(c, TensorList) else c[first:last] for c in columns
             ]
-            yield Decoded(
-                [
-                    _cells_of(p, leaf) if leaf else Cells.missing(last - first)
-                    for p, leaf in zip(parts, leaves, strict=True)
-                ]
-            )
+            pairs = zip(parts, leaves, strict=True)
+            yield Decoded([_cells_of(part, leaf) if leaf else Cells.missing(last - first) for part, leaf in pairs])
 
     def value(self, i: int) -> bytes:
         parts = (
