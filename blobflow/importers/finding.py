@@ -14,7 +14,7 @@ from blobflow.proto.errors import DataError, Error, did_you_mean
 from blobflow.proto.file_types import ONNX, head_of, looks_like, wrong_type
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import TEXT_SUFFIXES, load_net
-from blobflow.readers.formats.detection.db_types import file_type, folder_type
+from blobflow.readers.formats.identification.db_types import file_type, folder_type
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.registry import BLOB_STORES
 from blobflow.readers.io.byte_source import LocalFile

@@ -139,20 +139,20 @@ def take_request(unsent: deque[Encoded], sent: deque[Encoded]) -> list[Any]:
     return buffers
 
 
-class Request(NamedTuple):
+class ParsedRequest(NamedTuple):
     """A parsed request. If `data` is not None, it has each blob's data in order, and `fields` has none."""
 
     fields: ProduceRequest
     data: list[bytes | memoryview] | None = None
 
 
-def parse_request(message: bytes) -> Request:
+def parse_request(message: bytes) -> ParsedRequest:
     view = memoryview(message)
     try:
         if len(message) <= MAX_DESCRIPTION_BYTES:
             first = next(spans(view, 0, len(view)), None)
             if first is None or first.stop < _LARGE_ENTRY_BYTES:
-                return Request(ProduceRequest.FromString(message))
+                return ParsedRequest(ProduceRequest.FromString(message))
         return _Splitter(view).request()
     except DecodeError:
         raise DataError("the message is not a ProduceRequest") from None
@@ -164,14 +164,14 @@ class _Splitter:
     def __init__(self, message: memoryview) -> None:
         self._message, self._described = message, 0
 
-    def request(self) -> Request:
+    def request(self) -> ParsedRequest:
         request, data = ProduceRequest(), list[bytes | memoryview]()
         for entry_span in self._parse_except(_ENTRIES, request, 0, len(self._message)):
             entry = request.entries.add()
             for blob_span in self._parse_except(_BLOBS, entry, *entry_span):
                 found = self._parse_except(_DATA, entry.blobs.add(), *blob_span)
                 data.append(self._message[slice(*found[-1])] if found else b"")  # in protobuf, the last value counts
-        return Request(request, data)
+        return ParsedRequest(request, data)
 
     def _parse_except(self, number: int, into: Message, start: int, stop: int) -> list[tuple[int, int]]:
         """Parses the message between two offsets, but for one field. Returns the offsets of that field's values."""
@@ -196,7 +196,7 @@ def _overlong_description() -> DataError:
     )
 
 
-def decode_entries(request: Request) -> list[Entry]:
+def decode_entries(request: ParsedRequest) -> list[Entry]:
     entries: list[Entry] = []
     data = repeat(None) if request.data is None else iter(request.data)
     try:

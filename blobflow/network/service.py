@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import chain
 from typing import Any, NoReturn
 
-from blobflow.network.entries import Request, decode_entries, parse_request
+from blobflow.network.entries import ParsedRequest, decode_entries, parse_request
 from blobflow.network.producers import Producer, ProducerGroup, Superseded
 from blobflow.network.transport import PING, PRODUCE, ServerEndpoint, import_grpc
 from blobflow.proto.errors import Closed, DataError, Error, NetError, Timeout, did_you_mean, listed
@@ -104,7 +104,7 @@ class Service:
             group.disconnect(producer, context, refusal)
             self.calls.discard(context)
 
-    def _requests(self, messages: Iterator[bytes], context: Any) -> Iterator[Request]:
+    def _requests(self, messages: Iterator[bytes], context: Any) -> Iterator[ParsedRequest]:
         while True:
             self._idle_calls.add(context)
             try:
@@ -117,7 +117,7 @@ class Service:
                 raise _Unfinished("the call ended without `close`")
             yield parse_request(message)
 
-    def _apply(self, request: Request, group: ProducerGroup, producer: Producer, context: Any) -> None:
+    def _apply(self, request: ParsedRequest, group: ProducerGroup, producer: Producer, context: Any) -> None:
         queue, entries = group.queue, decode_entries(request)
         for width in set(map(len, entries)):
             queue.check_width(width)

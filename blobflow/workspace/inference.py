@@ -19,6 +19,7 @@ from blobflow.runtime.ir.values import Handle
 from blobflow.runtime.memory.blobs import snapshot, spec_of
 from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.runtime.system.urls import given_urls
+from blobflow.runtime.workspace import Workspace
 
 
 def infer(
@@ -72,6 +73,12 @@ def infer(
     analysis = analyse_shapes(graph, given, None if device is None else device_name(device))
     raise_all(analysis.errors)
     return given | blob_specs(graph, analysis)
+
+
+def infer_in(workspace: Workspace, net: NetDef) -> dict[str, Spec]:
+    """`infer` with the workspace's blobs as the inputs, and with its root and its allowed URLs."""
+    held = {name: value for name, value in workspace.blobs.items() if name in workspace}
+    return infer(net, held, root=workspace.sandbox.root, allow_urls=workspace.sandbox.urls)
 
 
 def input_spec(value: Any) -> Spec:

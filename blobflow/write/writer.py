@@ -17,7 +17,7 @@ from blobflow.proto.written_pb2 import RecordNotes
 from blobflow.readers.batch import cut
 from blobflow.readers.formats.caffe2.description import Description
 from blobflow.readers.formats.caffe2.encoding import Encoder, with_notes
-from blobflow.readers.formats.detection.db_types import folder_type
+from blobflow.readers.formats.identification.db_types import folder_type
 from blobflow.readers.formats.objects.store import flattened
 from blobflow.readers.formats.parsing.base import Fields, completed
 from blobflow.readers.formats.registry import APPENDERS, FORMATS, check_db_type

@@ -17,7 +17,7 @@ from blobflow.operators.data.saved.writing import CHUNK_SIZE, Encoding, save_blo
 from blobflow.proto.errors import DataError, DTypeError, NetError, ShapeError, counted, did_you_mean, listed
 from blobflow.proto.saved_pb2 import BlobSerializationOptions, SerializationOptions
 from blobflow.readers.database import Database
-from blobflow.readers.formats.detection.db_types import folder_type
+from blobflow.readers.formats.identification.db_types import folder_type
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.registry import FORMATS, MARKERS, WRITERS, check_db_type
 from blobflow.readers.stores.store import Store

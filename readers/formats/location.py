@@ -9,8 +9,8 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from blobflow.proto.errors import DataError
-from blobflow.readers.formats.detection.db_types import check_type, file_type, shard_types, type_of
-from blobflow.readers.formats.detection.shards import check_complete, no_images_error, suggested_glob, table_parts
+from blobflow.readers.formats.identification.db_types import check_type, file_type, shard_types, type_of
+from blobflow.readers.formats.identification.shards import check_complete, no_images_error, suggested_glob, table_parts
 from blobflow.readers.formats.images.image_folder import ImageFiles, warn_of_passed_over
 from blobflow.readers.formats.images.listings import Names, PassedOver, is_image, is_note
 from blobflow.readers.formats.registry import BLOB_STORES, FORMATS, UNMARKED_FOLDER, joined

@@ -12,6 +12,7 @@ from blobflow.readers.remote.shards import ROW_BITS, RemoteShards
 from blobflow.readers.sampling.order import ByEpoch, EndOfEpoch, Epochs
 from blobflow.readers.sampling.resharding import History, Stint
 from blobflow.readers.stores.store import Ids
+from blobflow.runtime.memory.bounded_cache import Memo
 
 _KEPT_DEALS = 4
 _FIRST_BATCHES = 2  # a loop that goes past these is taken for more than a look at the data
@@ -23,15 +24,12 @@ class FileWindows(ByEpoch):
     def __init__(self, shards: RemoteShards, files: Files, layout: Stint, rank: int, history: History | None) -> None:
         self._shards, self._files, self._layout, self._rank, self._history = shards, files, layout, rank, history
         self.size, self.seed = max(1, layout.batch_size), files.seed
-        self._deals: dict[int, Deal] = {}
+        self._deals = Memo[int, Deal](_KEPT_DEALS)
         self._announced: object = None  # the place from which the shards were last told what is to come
 
     def deal(self, epoch: int) -> Deal:
-        if (deal := self._deals.get(epoch)) is None:
-            earlier = self._history.stints if self._history and self._history.epoch == epoch else ()
-            deal = Deal(self._files, epoch, self._layout, earlier)
-            self._deals = dict([*self._deals.items(), (epoch, deal)][-_KEPT_DEALS:])
-        return deal
+        earlier = self._history.stints if self._history and self._history.epoch == epoch else ()
+        return self._deals.get(epoch, lambda: Deal(self._files, epoch, self._layout, earlier))
 
     def batches_in(self, epoch: int) -> int:
         batching = self.deal(epoch).batching(self._rank)

@@ -5,7 +5,6 @@ themselves. A table that is larger than its budget is always shuffled so. Saved 
 orders, so they must never change.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -15,8 +14,10 @@ from blobflow.readers.formats.tables.table import Tabular
 from blobflow.readers.sampling.selection import Selection
 from blobflow.readers.stores.store import Ids, Store
 from blobflow.runtime.ir.values import Array
+from blobflow.runtime.memory.bounded_cache import Memo
 
 BLOCK_BYTES = 1 << 20
+_KEPT_TABLES = 16  # those of the last few epochs
 WINDOW_BLOCKS = 256
 # A window draws on so many of a table's row groups: the most, the least if they are huge, and the least that it may
 # hold whole.
@@ -91,7 +92,7 @@ class TableBlocks(Blocks):
 
     span: int = 0
     places: Ids | None = None  # with `indices`: their places in that list, by row. `groups` then divides those.
-    _tables: dict[object, Array] = field(default_factory=dict, compare=False, repr=False)
+    _tables: Memo[object, Array] = field(default_factory=lambda: Memo(_KEPT_TABLES), compare=False, repr=False)
 
     def identity(self) -> dict[str, int]:
         return super().identity() | {"span_blocks": self.span}
@@ -113,7 +114,8 @@ class TableBlocks(Blocks):
             places = count - abs(count - abs(numbers + 0.5 + reach))  # reflected at the ends, which so mix as well
             return np.append((places.argsort(kind="stable") - numbers) * self.size, 0)
 
-        return np.asarray(positions + self._table((shard, seed, epoch), shifts)[(positions - shard.start) // self.size])
+        table = self._tables.get((shard, seed, epoch), shifts)
+        return np.asarray(positions + table[(positions - shard.start) // self.size])
 
     def records(self, positions: Ids, count: int, seed: int, epoch: int) -> Ids:
         def ends_and_shifts() -> Array:
@@ -122,17 +124,9 @@ class TableBlocks(Blocks):
             ends = np.diff(self.groups)[order].cumsum()
             return np.stack([ends, self.groups[order + 1] - ends])
 
-        ends, shifts = self._table((seed, epoch), ends_and_shifts)
+        ends, shifts = self._tables.get((seed, epoch), ends_and_shifts)
         ids: Ids = positions + shifts[ends.searchsorted(positions, "right")]
         return ids if self.places is None else self.places[ids]
-
-    def _table(self, key: object, make: Callable[[], Array]) -> Array:
-        """Keeps the tables of the last few epochs. Threads may make one twice."""
-        if (table := self._tables.get(key)) is None:
-            for old in list(self._tables)[:-16]:
-                self._tables.pop(old, None)
-            table = self._tables[key] = make()
-        return table
 
 
 def blocks_for(

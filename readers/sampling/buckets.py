@@ -7,11 +7,11 @@ Saved reader states rely on this exact order, so it must never change.
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import pairwise
-from typing import Any, Generic, Self, TypeAlias, TypeVar
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -22,10 +22,9 @@ from blobflow.readers.sampling.resharding import History
 from blobflow.readers.sampling.selection import permutation
 from blobflow.readers.stores.store import Ids
 from blobflow.runtime.ir.values import Array, offsets_of
-from blobflow.runtime.threads.forks import new_lock
+from blobflow.runtime.memory.bounded_cache import Memo
 from blobflow.runtime.transforms.sample_context import BadRecord
 
-T = TypeVar("T")
 Spans: TypeAlias = Array  # a row for each batch: its first place in the sorted pools, and the place after its last
 
 _LOCAL_BATCHES = 256  # in a pool, where the order keeps neighbouring records together
@@ -126,28 +125,12 @@ def _with_empty(spans: Spans, count: int) -> Spans:
     return np.concatenate([spans, np.tile(spans[-1:, :1], (count - len(spans), 2))]) if count > len(spans) else spans
 
 
-class _Recent(Generic[T]):
-    """Keeps the latest few results of a slow function, which threads share."""
-
-    def __init__(self) -> None:
-        self._kept: dict[Any, T] = {}
-        self._lock = new_lock()
-
-    def get(self, key: Any, make: Callable[[], T]) -> T:
-        if (found := self._kept.get(key)) is None:
-            with self._lock:
-                if (found := self._kept.get(key)) is None:
-                    found = make()
-                    self._kept = dict([*self._kept.items(), (key, found)][-_CACHED:])
-        return found
-
-
 class _Pools:
     """The unsharded order of an epoch, in pools that are each sorted by length when they are first needed."""
 
     def __init__(self, order: Epochs, lengths: Lengths, typical_rows: int) -> None:
         self._order = replace(order, size=1, last_batch="partial", num_shards=1, shard_id=0, strided=False)
-        self._classes, self._sorted = lengths.classes, _Recent[tuple[Ids, Ids | None]]()
+        self._classes, self._sorted = lengths.classes, Memo[tuple[int, int], tuple[Ids, Ids | None]](_CACHED)
         unit = 1 if lengths.max_tokens else order.size  # so that only an epoch's last batch is short
         count = order.count - order.count % unit * (order.last_batch == "drop")
         fits_window = order.blocks and count <= order.blocks.size * order.blocks.window
@@ -230,7 +213,7 @@ class Buckets(Planned):
             counts = np.bincount(lengths.classes, minlength=len(lengths.shapes))
             mean = int(counts @ lengths.shapes.prod(axis=1)) // max(1, int(counts[lengths.shapes.all(axis=1)].sum()))
             self.size = min(whole.size, max(1, lengths.max_tokens // max(1, mean)))
-        self._pools, self._plans = _Pools(whole, lengths, self.size), _Recent[_Share]()
+        self._pools, self._plans = _Pools(whole, lengths, self.size), Memo[int, _Share](_CACHED)
         self._counts: dict[int, int] = {}  # the batches that each epoch needs, over all shards
         is_fixed = whole.selection is None or whole.selection.is_fixed
         self._is_steady = not lengths.max_tokens or is_fixed and (len(self._pools.edges) <= 2 or not shuffle)

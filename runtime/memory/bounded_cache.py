@@ -2,7 +2,9 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Generic, TypeVar
+
+from blobflow.runtime.threads.forks import new_lock
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -24,3 +26,17 @@ class BoundedCache(OrderedDict[K, V]):
             preferred = (old for old, held in self.items() if self._evict_first(held))
             del self[next(preferred, next(iter(self)))]
         self[key] = value
+
+
+class Memo(Generic[K, V]):
+    """Keeps the latest results of a slow function. Threads share it, and each result is computed once."""
+
+    def __init__(self, limit: int) -> None:
+        self._results, self._lock = BoundedCache[K, V](limit), new_lock()
+
+    def get(self, key: K, compute: Callable[[], V]) -> V:
+        if (found := self._results.get(key)) is None:
+            with self._lock:
+                if (found := self._results.get(key)) is None:
+                    self._results.put(key, found := compute())
+        return found

@@ -206,7 +206,7 @@ class EpilogueVariant(NamedTuple):
             write(group)
 
 
-class Parts(NamedTuple):
+class Partition(NamedTuple):
     """How a kernel falls into independent parts. See Job."""
 
     input_axes: Sequence[int | None]
@@ -225,7 +225,7 @@ class Producer(ABC):
     @abstractmethod
     def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task: ...
 
-    def parts(self, inputs: Sequence[View], shape: Sizes) -> Parts | None:
+    def parts(self, inputs: Sequence[View], shape: Sizes) -> Partition | None:
         return None
 
     def banding(self, inputs: Sequence[View], shape: Sizes) -> Banding | None:

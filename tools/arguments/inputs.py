@@ -11,7 +11,7 @@ from blobflow.importers import is_model
 from blobflow.model.model import Model, load
 from blobflow.proto.errors import DataError, DeviceError, NetError
 from blobflow.proto.files import PathLike
-from blobflow.readers.formats.detection.db_types import known_type
+from blobflow.readers.formats.identification.db_types import known_type
 from blobflow.readers.formats.numpy.npy import array_in
 from blobflow.readers.formats.registry import UNMARKED_FILE
 from blobflow.readers.io.byte_source import LocalFile

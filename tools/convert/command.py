@@ -14,7 +14,7 @@ from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.io import TEXT_SUFFIXES, load_net_or_plan, save_net
 from blobflow.proto.text import to_text
-from blobflow.readers.formats.detection.db_types import folder_type, known_type
+from blobflow.readers.formats.identification.db_types import folder_type, known_type
 from blobflow.readers.io.byte_source import LocalFile
 from blobflow.runtime.ir.spec import Spec
 from blobflow.tools.arguments import options

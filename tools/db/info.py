@@ -7,7 +7,7 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, counted, listed
 from blobflow.proto.tensors import dtype_name
-from blobflow.readers.formats.detection.db_types import type_of
+from blobflow.readers.formats.identification.db_types import type_of
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.registry import container_of
 from blobflow.readers.io.byte_source import byte_source

@@ -11,7 +11,7 @@ from blobflow.exporters.onnx import rules  # noqa: F401 (registers them)
 from blobflow.exporters.onnx.files import write_model
 from blobflow.exporters.onnx.inputs import completed
 from blobflow.exporters.onnx.tracing.control import Missing, Sequences, TensorSequence
-from blobflow.exporters.onnx.tracing.graph import OPSET, Scope, Type, Value
+from blobflow.exporters.onnx.tracing.graph import OPSET, OnnxValue, Scope, Type
 from blobflow.exporters.onnx.tracing.serialization import Serializer
 from blobflow.exporters.onnx.tracing.tensor import Symbol
 from blobflow.exporters.onnx.translation import Refusals, as_operand, translate
@@ -68,7 +68,7 @@ class _Inputs:
     """Declares the graph's inputs, and names their free dimensions."""
 
     def __init__(self, scope: Scope) -> None:
-        self.scope, self.values, self.size_names = scope, dict[str, Value](), dict[str, str]()
+        self.scope, self.values, self.size_names = scope, dict[str, OnnxValue](), dict[str, str]()
 
     def add(self, name: str, spec: Spec) -> Any:
         data = self._tensor(name, spec)
@@ -86,7 +86,7 @@ class _Inputs:
         return Symbol(value)
 
 
-def _declared_dims(value: Value) -> Shape | None:
+def _declared_dims(value: OnnxValue) -> Shape | None:
     """A detector's branch for finding nothing may give a constant of another rank. The other branch's is declared."""
     if value.type.dims is not None or value.node is None or value.node.op_type != "If":
         return value.type.dims
@@ -95,7 +95,7 @@ def _declared_dims(value: Value) -> Shape | None:
     return (None,) * len(usual[0]) if len(usual) == 1 and usual[0] is not None else None
 
 
-def _output(path: Path, name: str, result: Any) -> Value:
+def _output(path: Path, name: str, result: Any) -> OnnxValue:
     result = result.data if isinstance(result, Sequences) else result
     if isinstance(result, Symbol) and (dims := _declared_dims(result.value)) is not None:
         result.value.type = result.value.type._replace(dims=dims)

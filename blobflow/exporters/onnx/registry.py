@@ -10,10 +10,10 @@ from blobflow.runtime.op.base import Elementwise, Operator
 from blobflow.runtime.op.registry import is_built_in
 
 # It takes the operator and its inputs, as `run` does, and may return NotImplemented to have the operator traced.
-Rule = Callable[..., Any]
-R = TypeVar("R", bound=Rule)
+ExportRule = Callable[..., Any]
+R = TypeVar("R", bound=ExportRule)
 
-_rules: dict[type, Rule] = {}
+_rules: dict[type, ExportRule] = {}
 
 _TRAINING = "it trains a model"
 # By the operator's name, or by the start of its module's name below blobflow.operators.
@@ -43,7 +43,7 @@ def rule(*operators: type) -> Callable[[R], R]:
     return register
 
 
-def rule_for(operator: type[Operator]) -> Rule | None:
+def rule_for(operator: type[Operator]) -> ExportRule | None:
     for base in operator.__mro__:
         if base in _rules:
             return _rules[base]

@@ -14,7 +14,7 @@ from blobflow.proto.errors import NetError, did_you_mean
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.nets.transforms.net_writer import NetWriter
-from blobflow.workspace.inference import infer
+from blobflow.workspace.inference import infer_in
 
 
 def pad_values(pad: Any) -> dict[str, Any]:
@@ -64,9 +64,8 @@ def add_padding(net: NetDef, workspace: Workspace, values: Mapping[str, Any], li
     writer = NetWriter(net, workspace, (None, None))
     if not writer.batched:
         raise NetError("pad= makes a batch dense, so it needs a batch_size above 0")
-    held = {name: value for name, value in workspace.blobs.items() if name in workspace}
     written = {name for op in net.op for name in op.output}
-    specs = {name: spec for name, spec in infer(net, held, root=workspace.sandbox.root).items() if name in written}
+    specs = {name: spec for name, spec in infer_in(workspace, net).items() if name in written}
     for name, value in values.items():
         if name not in specs:
             known = list(net.external_output)

@@ -30,7 +30,7 @@ from blobflow.streaming.nets.preprocessing import Preprocessed, add_preprocessin
 from blobflow.streaming.nets.sources import FieldLike, GeneratedNet, declaration_of, is_net, listed_files, write_net
 from blobflow.streaming.nets.unsigned import add_widening, as_signed
 from blobflow.streaming.outputs import decoded
-from blobflow.workspace.inference import infer
+from blobflow.workspace.inference import infer_in
 from blobflow.workspace.pipeline import with_arguments
 
 ROW_FIELDS: dict[str, Callable[[Rows], Any]] = {"_source": Rows.sources, "_index": Rows.numbers, "_valid": Rows.valid}
@@ -200,8 +200,7 @@ def _of_net(
     net = with_arguments(written, overrides)
     added = Preprocessed()
     if keywords.options:
-        held = {name: value for name, value in workspace.blobs.items() if name in workspace}
-        specs = infer(net, held, root=workspace.sandbox.root, allow_urls=workspace.sandbox.urls)
+        specs = infer_in(workspace, net)
         outputs = picked(f'net "{net.name}"', specs, net.external_output, "blob") if net.external_output else []
         added = add_preprocessing(
             net, workspace, {name: specs[name] for name in outputs}, keywords.options, keywords.selection

@@ -14,8 +14,8 @@ from blobflow.proto.errors import DataError, NetError, counted, nearest
 from blobflow.proto.file_types import head_of
 from blobflow.proto.tensors import DATA_TYPES, dtype_of
 from blobflow.readers.database import Database
-from blobflow.readers.formats.detection.db_types import claims_data_set, known_type
-from blobflow.readers.formats.detection.shards import is_numbered
+from blobflow.readers.formats.identification.db_types import claims_data_set, known_type
+from blobflow.readers.formats.identification.shards import is_numbered
 from blobflow.readers.formats.images.listings import is_image
 from blobflow.readers.formats.location import InMemory, Location
 from blobflow.readers.formats.numpy.arrays import Arrays, by_field

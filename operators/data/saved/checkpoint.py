@@ -15,7 +15,7 @@ from blobflow.proto.file_types import MINIDB, head_of, wrong_type
 from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import WorkspaceProto
 from blobflow.readers.formats.databases.minidb import MiniDB
-from blobflow.readers.formats.detection.db_types import file_type
+from blobflow.readers.formats.identification.db_types import file_type
 from blobflow.readers.io.byte_source import LocalFile
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.system.sandbox import PathSandbox

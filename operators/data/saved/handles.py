@@ -12,7 +12,7 @@ from blobflow.proto.errors import DataError, DTypeError
 from blobflow.proto.saved_pb2 import BlobProto, DBReaderProto
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.readers.database import Database
-from blobflow.readers.formats.detection.db_types import type_of
+from blobflow.readers.formats.identification.db_types import type_of
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.registry import MARKERS, container_of
 from blobflow.readers.io.byte_source import byte_source

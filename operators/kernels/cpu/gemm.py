@@ -50,7 +50,7 @@ from blobflow.runtime.jit.emitter import (
 )
 from blobflow.runtime.jit.llvm import LANES
 from blobflow.runtime.jit.vector_math import BFLOAT16, bfloat16_pair
-from blobflow.runtime.native.formulas import Epilogue, EpilogueVariant, Parts, Producer
+from blobflow.runtime.native.formulas import Epilogue, EpilogueVariant, Partition, Producer
 from blobflow.runtime.native.loop_nests import transpose_tile
 from blobflow.runtime.native.nodes import KERNEL
 from blobflow.runtime.native.tasks import MOVE_WORK, Banding, Pointer, Task, unravel
@@ -135,9 +135,9 @@ class _Pack(Producer):
         items, work = math.prod(panels.shape[:-2]) * blocks, MOVE_WORK * panels.size * (1 if axis == -1 else 2)
         return Task(_pack, _PackVariant(panels.shape[-1], axis), (b, panels, blocks), items, work)
 
-    def parts(self, inputs: Sequence[View], shape: Sizes) -> Parts | None:
+    def parts(self, inputs: Sequence[View], shape: Sizes) -> Partition | None:
         axis = next((axis for axis, size in enumerate(shape[:-3]) if size != 1), None)
-        return None if axis is None else Parts([axis], axis, 1, shape[axis + 1] if axis + 4 < len(shape) else 1)
+        return None if axis is None else Partition([axis], axis, 1, shape[axis + 1] if axis + 4 < len(shape) else 1)
 
 
 def _pack(frame: Value, first: Value, stop: Value, arguments: Any, variant: _PackVariant) -> None:
@@ -209,16 +209,16 @@ class _Gemm(Producer):
     rows_first: bool
     is_preparation: bool
 
-    def parts(self, inputs: Sequence[View], shape: Sizes) -> Parts | None:
+    def parts(self, inputs: Sequence[View], shape: Sizes) -> Partition | None:
         a, batch = inputs[0], self.batch_axes
         axes = range(batch, batch + self.row_axes) if self.rows_first else range(batch + self.row_axes)
         axis = next((axis for axis in axes if a.shape[axis] != 1), None)
         if axis is None:
             return None
         if axis < batch:
-            return Parts([axis, axis], axis, a.shape[axis], a.shape[axis + 1] if axis + 1 < batch else 1)
+            return Partition([axis, axis], axis, a.shape[axis], a.shape[axis + 1] if axis + 1 < batch else 1)
         is_sample = axis == batch and self.row_axes > 2
-        return Parts([axis, None], 0 if self.rows_first else batch, a.shape[axis] if is_sample else 1)
+        return Partition([axis, None], 0 if self.rows_first else batch, a.shape[axis] if is_sample else 1)
 
     def banding(self, inputs: Sequence[View], shape: Sizes) -> Banding | None:
         a, panels = inputs

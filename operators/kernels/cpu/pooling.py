@@ -39,7 +39,7 @@ from blobflow.runtime.native.formulas import (
     EpilogueVariant,
     Evaluator,
     Fusion,
-    Parts,
+    Partition,
     Producer,
     traced_rule,
 )
@@ -134,8 +134,8 @@ class _Unpool(Producer):
     scalars: tuple[int, ...]
     is_exact = True
 
-    def parts(self, inputs: Sequence[View], shape: Sizes) -> Parts | None:
-        return Parts([0] * len(inputs), 0, shape[0])
+    def parts(self, inputs: Sequence[View], shape: Sizes) -> Partition | None:
+        return Partition([0] * len(inputs), 0, shape[0])
 
     def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
         *outer, rows, columns = shape = epilogue.views[0].shape

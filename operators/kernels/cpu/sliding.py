@@ -33,7 +33,7 @@ from blobflow.runtime.jit.emitter import (
     when,
 )
 from blobflow.runtime.jit.llvm import LANES
-from blobflow.runtime.native.formulas import EMITTERS, IN_STEP, Epilogue, EpilogueVariant, Parts, Producer
+from blobflow.runtime.native.formulas import EMITTERS, IN_STEP, Epilogue, EpilogueVariant, Partition, Producer
 from blobflow.runtime.native.nodes import KERNEL
 from blobflow.runtime.native.tasks import Banding, Task, unravel
 from blobflow.runtime.native.tracing import Tensor
@@ -124,8 +124,8 @@ class _Sliding(Producer):
     combine: str
     neutral: float
 
-    def parts(self, inputs: Sequence[View], shape: Sizes) -> Parts | None:
-        return Parts([0, None, None][: len(inputs)], 0, shape[0])
+    def parts(self, inputs: Sequence[View], shape: Sizes) -> Partition | None:
+        return Partition([0, None, None][: len(inputs)], 0, shape[0])
 
     def banding(self, inputs: Sequence[View], shape: Sizes) -> Banding | None:
         window = self.window

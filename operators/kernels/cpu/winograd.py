@@ -35,7 +35,7 @@ from blobflow.runtime.jit.emitter import (
     when,
 )
 from blobflow.runtime.jit.llvm import LANES, REGISTERS
-from blobflow.runtime.native.formulas import Epilogue, EpilogueVariant, Parts, Producer
+from blobflow.runtime.native.formulas import Epilogue, EpilogueVariant, Partition, Producer
 from blobflow.runtime.native.nodes import KERNEL
 from blobflow.runtime.native.tasks import Task, unravel
 from blobflow.runtime.native.thread_pool import thread_pool
@@ -123,8 +123,8 @@ class _Winograd(Producer):
     before: Sizes
     output: Sizes
 
-    def parts(self, inputs: Sequence[View], shape: Sizes) -> Parts | None:
-        return Parts([0, None], 0, shape[0])
+    def parts(self, inputs: Sequence[View], shape: Sizes) -> Partition | None:
+        return Partition([0, None], 0, shape[0])
 
     def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
         x, panels = inputs

@@ -34,7 +34,7 @@ INDEX = Port("indices", INDICES, host=True, by_value=False)
 
 # An update rule takes some scalars, such as the rate, and then the state tensors and the gradient, all of one shape. It
 # returns the new state, and then any further outputs.
-Rule = Callable[..., Sequence[Array]]
+UpdateRule = Callable[..., Sequence[Array]]
 
 
 class Optimizer(Caffe2Operator):
@@ -57,7 +57,7 @@ class Optimizer(Caffe2Operator):
         """Counts one operation for each element of G, which in a sparse update is far smaller than P."""
         return Cost(others=size_of(inputs[[port.name for port in self.inputs].index("G")]))
 
-    def dense(self, rule: Rule, scalars: Sequence[Any], state: Sequence[Array], g: Array) -> tuple[Array, ...]:
+    def dense(self, rule: UpdateRule, scalars: Sequence[Any], state: Sequence[Array], g: Array) -> tuple[Array, ...]:
         # For a small tensor, reshaping is half the time.
         if g.ndim and state[0].shape == state[1].shape == state[-1].shape == g.shape:
             return tuple(rule(*scalars, *state, g))
@@ -66,7 +66,7 @@ class Optimizer(Caffe2Operator):
 
     def sparse(
         self,
-        rule: Rule,
+        rule: UpdateRule,
         scalars: Sequence[Any],
         state: Sequence[Array],
         indices: Array,
@@ -82,7 +82,13 @@ class Optimizer(Caffe2Operator):
 
 @primitive
 def updated_rows(
-    device: Device, rule: Rule, state: Sequence[Array], indices: Array, g: Array, scalars: Sequence[Any], extras: int
+    device: Device,
+    rule: UpdateRule,
+    state: Sequence[Array],
+    indices: Array,
+    g: Array,
+    scalars: Sequence[Any],
+    extras: int,
 ) -> Sequence[Array]:
     """Applies the rule to the rows at `indices`, and returns the new state and `extras` further outputs.
 
@@ -133,7 +139,7 @@ def scalar(number: Array, p: Array) -> Array:
     return number.reshape(()).astype(p.dtype, copy=False)
 
 
-def fused(request: KernelRequest, expression: Rule) -> Kernel | None:
+def fused(request: KernelRequest, expression: UpdateRule) -> Kernel | None:
     """Returns a GPU kernel that fuses the rule into one pass with bit-identical results, or None if not worth it."""
     first, size = request.inputs[0], elements(request.inputs[0])
     if not request.hot:

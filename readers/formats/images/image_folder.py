@@ -6,7 +6,8 @@ import stat
 import warnings
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +108,7 @@ def open_image_folder(folder: ByteSource, limit: int | None = None) -> ImageFile
         inner = in_classes(path, top.folders.all(), limit)
         classes = list(map(os.fsdecode, top.folders.all()))
         if inner.images:
-            _check_splits(path, name, classes)
+            check_splits(name, classes, partial(_holds_classes, path))
     except OSError as error:
         raise DataError(f"cannot read {name}: {os.fsdecode(error.filename)}: {error.strerror}") from error
     if not inner.images and not top.images:
@@ -122,23 +123,27 @@ def open_image_folder(folder: ByteSource, limit: int | None = None) -> ImageFile
     return ImageFiles(path, name, inner.images, inner.labels, classes)
 
 
-def _check_splits(path: Path, name: str, classes: Sequence[str]) -> None:
+def check_splits(name: str, classes: Sequence[str], holds_classes: Callable[[str], bool]) -> None:
     """Refuses a folder like data/train/cat and data/val/cat, whose labels would be the splits.
 
     A class may be called `train`, so splits are names that differ only in such a word, as train2017 and val2017 do.
+    `holds_classes` says whether a subfolder has images only in folders of its own.
     """
     alike = defaultdict(list)
     for folder in filter(_SPLIT.search, classes):
         alike[_SPLIT.sub("*", folder)].append(folder)
     for rest, splits in alike.items():
         for split in splits if len(splits) > 1 or (rest == "*" and len(classes) == 1) else ():
-            inside = in_folder(path / split, limit=1)
-            if not inside.images and in_classes(path, [os.fsencode(split)], limit=1).images:
+            if holds_classes(split):
                 raise DataError(
                     f"{name} holds splits of a data set, not classes: {listed(splits)}",
                     f"give the folder that holds the class folders, such as {os.path.join(name, split)}. "
                     "If these are the classes, rename them",
                 )
+
+
+def _holds_classes(path: Path, folder: str) -> bool:
+    return not in_folder(path / folder, limit=1).images and bool(in_classes(path, [os.fsencode(folder)], 1).images)
 
 
 def _check_links(path: Path, name: str, dead_links: Sequence[bytes]) -> None:

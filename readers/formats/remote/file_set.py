@@ -15,9 +15,9 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, NetWarning, counted
 from blobflow.proto.file_types import WHAT_IS_READ, by_suffix
-from blobflow.readers.formats.detection.db_types import check_type, claims_data_set, known_type, type_of
-from blobflow.readers.formats.detection.shards import check_complete, table_parts
-from blobflow.readers.formats.images.image_folder import warn_of_passed_over
+from blobflow.readers.formats.identification.db_types import check_type, claims_data_set, known_type, type_of
+from blobflow.readers.formats.identification.shards import check_complete, table_parts
+from blobflow.readers.formats.images.image_folder import check_splits, warn_of_passed_over
 from blobflow.readers.formats.images.listings import PassedOver, is_image, is_note
 from blobflow.readers.formats.registry import FORMATS, MARKERS, UNMARKED_FOLDER, joined
 from blobflow.readers.formats.remote.images import ListedFiles, RemoteImages
@@ -34,7 +34,6 @@ SCHEMES.update(dict.fromkeys(URL_SCHEMES, RemoteFile.of))
 
 DOWNLOADS = 16  # files that are fetched at once
 COUNTED_BYTES = 256 << 20  # the most that is downloaded only to give a length
-_SPLIT = re.compile(r"(train(ing|val)?|val(id|idation)?|test(ing)?|dev|eval)[^a-z]*", re.IGNORECASE)
 _MOST_SUFFIXES = 8  # of each of which one file is checked before any record is read
 
 
@@ -89,11 +88,7 @@ class RemoteSet:
         inner = sorted((key for key in keys if "/" in key), key=_as_torchvision_sorts)
         _warn_of_others(folder.name, list(paths), len(keys) - len(inner) if inner else 0)
         holders = {key.partition("/")[0] for key in inner if key.count("/") == 1}
-        if splits := [name for name in classes if name not in holders and _SPLIT.fullmatch(name) and inner]:
-            raise DataError(
-                f"{folder.name} holds splits of a data set, not classes: {', '.join(splits)}",
-                f"give the folder that holds the class folders, such as {folder.name.rstrip('/')}/{splits[0]}",
-            )
+        check_splits(folder.name, classes, ({key.partition("/")[0] for key in inner} - holders).__contains__)
         numbers = {name: number for number, name in enumerate(classes)}
         labels = np.array([numbers[key.partition("/")[0]] for key in inner], np.int32) if inner else None
         pictures = ListedFiles(folder, [paths[key] for key in inner or keys], listed)

@@ -11,7 +11,7 @@ import pytest
 import blobflow as bf
 from blobflow.proto.tensors import from_array, to_array
 from blobflow.readers.formats.caffe2.tensor_protos import encode
-from blobflow.readers.formats.detection.db_types import type_of
+from blobflow.readers.formats.identification.db_types import type_of
 from blobflow.readers.formats.location import Location
 from blobflow.readers.io.byte_source import LocalFile
 from blobflow.runtime.system.sandbox import PathSandbox

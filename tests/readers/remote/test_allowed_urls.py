@@ -6,6 +6,7 @@ import os
 import traceback
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import blobflow as bf
@@ -41,6 +42,17 @@ def test_a_net_from_a_file_reads_only_allowed_urls(place, use):
             use(net, allow_urls=allowed)
     assert not place.server.requests
     assert use(net, allow_urls=place.url) and place.server.requests
+
+
+def test_a_net_that_is_padded_keeps_its_allowed_urls(web):
+    np.save("rows.npy", np.ones((2, 3)))
+    web.put("rows.npy", Path("rows.npy").read_bytes())
+    builder = bf.Net()
+    reader = builder.CreateReader(builder.CreateDB(db=f"{web.url}/rows.npy"), batch_size=2)
+    builder.output(builder.Read(reader, outputs=["ids"]))
+    Path("net.pb").write_bytes(builder.to_proto().SerializeToString())
+    (batch,) = bf.stream("net.pb", allow_urls=web.url, pad={"ids": 0})
+    assert batch["ids_mask"].all()
 
 
 @pytest.mark.parametrize("command", ["run", "check", "inspect"])

@@ -1,5 +1,6 @@
 """A URL works wherever a path does: for each format, each option of a stream, and the command."""
 
+import contextlib
 import gzip
 import json
 import os
@@ -266,6 +267,19 @@ def test_a_short_run_fetches_little(web, blobflow):  # noqa: F811
 def test_info_estimates_the_records_of_a_large_set(web, blobflow, monkeypatch):  # noqa: F811
     monkeypatch.setattr("blobflow.readers.formats.remote.file_set.COUNTED_BYTES", 100)
     assert "about 20" in blobflow("db", "info", web.shards([4] * 5, "tar"))[1] and web.shards_fetched() == {0}
+
+
+@pytest.mark.parametrize(
+    ("folders", "are_splits"),
+    [(["my_train/cat", "my_val/cat"], True), (["train/cat", "test"], True), (["train/steam", "car/red"], False)],
+)
+def test_splits_are_told_from_classes_as_on_a_disk(place, folders, are_splits):
+    for folder in folders:
+        saved(Path(f"set/{folder}/0.jpg"), picture := images.encoded(images.picture(0)))
+        place.put(f"set/{folder}/0.jpg", picture)
+    for name in ("set", f"{place.url}/set/"):
+        with pytest.raises(bf.DataError, match="holds splits") if are_splits else contextlib.nullcontext():
+            assert len(bf.stream(name, batch_size=1)) == 2
 
 
 def test_a_model_scores_remote_images(web, blobflow, monkeypatch):  # noqa: F811

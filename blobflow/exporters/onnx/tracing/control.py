@@ -9,7 +9,7 @@ import numpy as np
 from onnx import helper
 
 from blobflow.exporters.onnx.tracing.functions import concatenate
-from blobflow.exporters.onnx.tracing.graph import Scope, Type, Value, current_scope, emit
+from blobflow.exporters.onnx.tracing.graph import OnnxValue, Scope, Type, current_scope, emit
 from blobflow.exporters.onnx.tracing.serialization import read_for
 from blobflow.exporters.onnx.tracing.sizes import INT64, dim_of, same, size_of
 from blobflow.exporters.onnx.tracing.tensor import Operand, Symbol, symbol, zeros
@@ -39,7 +39,7 @@ class TensorSequence:
     """The counterpart of a tensor array. It stays a Python list for as long as its length is known."""
 
     items: tuple[Operand, ...] | None = ()
-    value: Value | None = None
+    value: OnnxValue | None = None
 
     @property
     def type(self) -> Type:
@@ -50,7 +50,7 @@ class TensorSequence:
             element = joined(element, item.value.type._replace(is_sequence=True))
         return element
 
-    def as_value(self, dtype: Any = None) -> Value:
+    def as_value(self, dtype: Any = None) -> OnnxValue:
         if self.value is not None:
             return self.value
         if self.items:
@@ -92,7 +92,7 @@ def _either(a: Sequence[Type], b: Sequence[Type]) -> list[Type]:
     return list(map(joined, a, b)) if a and b else [*a, *b]
 
 
-def _values(x: Any, types: Sequence[Type]) -> list[Value]:
+def _values(x: Any, types: Sequence[Type]) -> list[OnnxValue]:
     """Flattens `x` to values of these types. A blob that does not exist gets a placeholder."""
     if not types:
         return []
@@ -103,7 +103,7 @@ def _values(x: Any, types: Sequence[Type]) -> list[Value]:
     return [part.value for part in ((x.data, *x.lod) if isinstance(x, Sequences) else (x,))][: len(types)]
 
 
-def _gathered(values: Sequence[Value], types: Sequence[Sequence[Type]]) -> list[Any]:
+def _gathered(values: Sequence[OnnxValue], types: Sequence[Sequence[Type]]) -> list[Any]:
     """The inverse of `_values`, for several operands."""
     remaining, results = iter(values), list[Any]()
     for own in types:
@@ -115,7 +115,7 @@ def _gathered(values: Sequence[Value], types: Sequence[Sequence[Type]]) -> list[
     return results
 
 
-def _flat(operands: Sequence[Any], types: Sequence[Sequence[Type]]) -> list[Value]:
+def _flat(operands: Sequence[Any], types: Sequence[Sequence[Type]]) -> list[OnnxValue]:
     return [value for x, own in zip(operands, types, strict=True) for value in _values(x, own)]
 
 

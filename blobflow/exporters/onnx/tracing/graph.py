@@ -40,11 +40,11 @@ class Type(NamedTuple):
 
 
 @dataclass(eq=False)
-class Value:
+class OnnxValue:
     """An edge of the graph. Each of a tensor's dimensions is a number, or a name as in runtime/ir/dims.py."""
 
     type: Type
-    node: "Node | None" = None
+    node: "OnnxNode | None" = None
     constant: Array | None = None
     elements: Array | None = None  # of a few integers that are computed from sizes: an array of those sizes
     scope: "Scope | None" = None  # what a nested scope learns of the value may hold only there, so it is not kept
@@ -52,11 +52,11 @@ class Value:
 
 
 @dataclass(eq=False)
-class Node:
+class OnnxNode:
     op_type: str
-    inputs: Sequence[Value | None]
+    inputs: Sequence[OnnxValue | None]
     attributes: dict[str, Any]  # a nested graph is a Scope
-    outputs: Sequence[Value] = ()
+    outputs: Sequence[OnnxValue] = ()
 
 
 _current: ContextVar["Scope"] = ContextVar("scope")
@@ -67,13 +67,13 @@ class Scope:
 
     def __init__(self, parent: "Scope | None" = None) -> None:
         self.parent = parent
-        self.inputs: list[Value] = []
-        self.nodes: list[Node] = []
-        self.outputs: list[Value] = []
-        self.known: dict[Hashable, Node] = {}
+        self.inputs: list[OnnxValue] = []
+        self.nodes: list[OnnxNode] = []
+        self.outputs: list[OnnxValue] = []
+        self.known: dict[Hashable, OnnxNode] = {}
         # Each named size is an axis of a value, or with the axis None, a value of one element.
-        self.sizes: dict[str, tuple[Value, int | None]] = parent.sizes if parent else {}
-        self.constants: dict[Hashable, Value] = parent.constants if parent else {}
+        self.sizes: dict[str, tuple[OnnxValue, int | None]] = parent.sizes if parent else {}
+        self.constants: dict[Hashable, OnnxValue] = parent.constants if parent else {}
 
     def __enter__(self) -> Self:
         self._token = _current.set(self)
@@ -82,10 +82,10 @@ class Scope:
     def __exit__(self, *_: object) -> None:
         _current.reset(self._token)
 
-    def find(self, key: Hashable) -> Node | None:
+    def find(self, key: Hashable) -> OnnxNode | None:
         return self.known.get(key) or (self.parent.find(key) if self.parent else None)
 
-    def add_input(self, type: Type) -> Value:
+    def add_input(self, type: Type) -> OnnxValue:
         self.inputs.append(new_value(type))
         return self.inputs[-1]
 
@@ -94,20 +94,20 @@ def current_scope() -> Scope:
     return _current.get()
 
 
-def name_size(value: Value, axis: int | None) -> str:
+def name_size(value: OnnxValue, axis: int | None) -> str:
     sizes = current_scope().sizes
     name = f"#{len(sizes)}"
     sizes[name] = value, axis
     return name
 
 
-def new_value(type: Type, node: Node | None = None) -> Value:
-    value = Value(Type(type.dtype, None, type.is_sequence), node, scope=current_scope())
+def new_value(type: Type, node: OnnxNode | None = None) -> OnnxValue:
+    value = OnnxValue(Type(type.dtype, None, type.is_sequence), node, scope=current_scope())
     refine(value, type.dims)
     return value
 
 
-def refine(value: Value, dims: Shape | None) -> None:
+def refine(value: OnnxValue, dims: Shape | None) -> None:
     """Takes over what `dims` adds to the knowledge of a value's shape, and names every dimension that stays unknown."""
     ours, sizes = value.type.dims, current_scope().sizes
     if dims is None or value.scope is not current_scope() or (ours is not None and len(ours) != len(dims)):
@@ -127,17 +127,17 @@ def refine(value: Value, dims: Shape | None) -> None:
     value.type = value.type._replace(dims=tuple(map(better, range(len(dims)), ours or [None] * len(dims), dims)))
 
 
-def constant(array: Any) -> Value:
+def constant(array: Any) -> OnnxValue:
     """Equal small arrays share a value. A large one shares it only with itself, which saves hashing the weights."""
     array = np.asarray(array)
     is_small = array.size <= SMALL and not array.dtype.hasobject
     key = (array.dtype.str, array.shape, array.tobytes()) if is_small else id(array)
-    return current_scope().constants.setdefault(key, Value(Type(array.dtype, array.shape), constant=array))
+    return current_scope().constants.setdefault(key, OnnxValue(Type(array.dtype, array.shape), constant=array))
 
 
 def emit(
-    op_type: str, inputs: Sequence[Value | None], attributes: dict[str, Any], outputs: int | Sequence[Type] = 1
-) -> Sequence[Value]:
+    op_type: str, inputs: Sequence[OnnxValue | None], attributes: dict[str, Any], outputs: int | Sequence[Type] = 1
+) -> Sequence[OnnxValue]:
     """Adds a node and returns its outputs. `outputs` is their number, or their types where the caller knows them."""
     scope, inputs = current_scope(), list(inputs)
     while inputs and inputs[-1] is None:
@@ -147,7 +147,7 @@ def emit(
     key = op_type, tuple(inputs), count, *((name, _hashable(x)) for name, x in attributes.items())
     if op_type not in _RANDOM and (earlier := scope.find(key)):
         return earlier.outputs
-    node = Node(op_type, inputs, attributes)
+    node = OnnxNode(op_type, inputs, attributes)
     types = _inferred(node, count) if isinstance(outputs, int) else outputs
     if _is_foldable(node, types):
         node.outputs = _evaluated(node, types)
@@ -167,14 +167,14 @@ def node_proto(op_type: str, inputs: Sequence[str], outputs: Sequence[str], attr
     return helper.make_node(op_type, inputs, outputs, **plain)
 
 
-def _alone(node: Node, count: int) -> tuple[Any, dict[str, Value]]:
+def _alone(node: OnnxNode, count: int) -> tuple[Any, dict[str, OnnxValue]]:
     """Returns the node as a message, and its inputs by their names there."""
     names = [f"x{at}" if value else "" for at, value in enumerate(node.inputs)]
     given = {name: value for name, value in zip(names, node.inputs, strict=True) if value}
     return node_proto(node.op_type, names, [f"y{at}" for at in range(count)], node.attributes), given
 
 
-def _inferred(node: Node, count: int) -> list[Type]:
+def _inferred(node: OnnxNode, count: int) -> list[Type]:
     proto, given = _alone(node, count)
     types = {name: value.type.proto() for name, value in given.items()}
     data = {
@@ -201,14 +201,14 @@ def is_worth_folding(inputs: Sequence[Array], shapes: Sequence[Any]) -> bool:
     return all(not is_concrete(shape) or math.prod(shape) <= most for shape in shapes)
 
 
-def _is_foldable(node: Node, types: Sequence[Type]) -> bool:
+def _is_foldable(node: OnnxNode, types: Sequence[Type]) -> bool:
     arrays: list[Any] = [value.constant for value in node.inputs if value]
     if node.op_type in _NEVER_FOLDED or any(x is None for x in arrays) or any(type.is_sequence for type in types):
         return False
     return is_worth_folding(arrays, [type.dims for type in types])
 
 
-def _evaluated(node: Node, types: Sequence[Type]) -> list[Value]:
+def _evaluated(node: OnnxNode, types: Sequence[Type]) -> list[OnnxValue]:
     from onnx.reference import ReferenceEvaluator  # slow to import, and most models do without it
 
     proto, given = _alone(node, len(types))

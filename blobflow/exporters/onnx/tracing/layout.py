@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.exporters.onnx.tracing.graph import Type, Value, constant, emit
+from blobflow.exporters.onnx.tracing.graph import OnnxValue, Type, constant, emit
 from blobflow.exporters.onnx.tracing.sizes import dim_of, is_static, same, size_of, vector
 from blobflow.runtime.ir.formula import Untraceable
 
@@ -50,21 +50,21 @@ _POINTWISE = frozenset(
 )
 
 
-def shape_of(x: Value) -> tuple[Any, ...]:
+def shape_of(x: OnnxValue) -> tuple[Any, ...]:
     if x.type.dims is None:
         raise Untraceable("the number of its input's dimensions is not known")
     return tuple(map(size_of, x.type.dims))
 
 
-def typed(x: Value, shape: Sequence[Any]) -> list[Type]:
+def typed(x: OnnxValue, shape: Sequence[Any]) -> list[Type]:
     return [Type(x.type.dtype, tuple(map(dim_of, shape)))]
 
 
-def _made_by(x: Value, *op_types: str) -> Any:
+def _made_by(x: OnnxValue, *op_types: str) -> Any:
     return x.node if x.node and x.node.op_type in op_types else None
 
 
-def reshaped(x: Value, shape: Sequence[Any]) -> Value:
+def reshaped(x: OnnxValue, shape: Sequence[Any]) -> OnnxValue:
     """One size may be -1. The node's shape is constant where ONNX's 0 and -1 express it for empty tensors too."""
     shape = [int(size) if is_static(size) else size for size in shape]
     rest = next((axis for axis, size in enumerate(shape) if same(size, -1)), None)
@@ -95,7 +95,7 @@ def reshaped(x: Value, shape: Sequence[Any]) -> Value:
     return emit("Reshape", [x, vector(shape)], {"allowzero": 1}, typed(x, shape))[0]
 
 
-def transposed(x: Value, order: Sequence[int]) -> Value:
+def transposed(x: OnnxValue, order: Sequence[int]) -> OnnxValue:
     order = tuple(order)
     if order == tuple(range(len(order))):
         return x
@@ -109,7 +109,7 @@ def transposed(x: Value, order: Sequence[int]) -> Value:
     return emit("Transpose", [x], {"perm": order}, typed(x, [shape_of(x)[axis] for axis in order]))[0]
 
 
-def sunk_transpose(op_type: str, inputs: Sequence[Value | None], attributes: dict[str, Any]) -> Value | None:
+def sunk_transpose(op_type: str, inputs: Sequence[OnnxValue | None], attributes: dict[str, Any]) -> OnnxValue | None:
     """Computes a pointwise node before the transposition to channels-last that its inputs have had, or returns None.
 
     That transposition then cancels against the one before the next convolution.
@@ -125,7 +125,7 @@ def sunk_transpose(op_type: str, inputs: Sequence[Value | None], attributes: dic
     return transposed(emit(op_type, sources, attributes)[0], order)
 
 
-def sliced(x: Value, cuts: dict[int, slice]) -> Value:
+def sliced(x: OnnxValue, cuts: dict[int, slice]) -> OnnxValue:
     """Applies a Python slice, which may hold Sizes, to each of some axes."""
     shape, bounds = list(shape_of(x)), []
     for axis, cut in cuts.items():

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 import onnx
 from onnx import helper
 
-from blobflow.exporters.onnx.tracing.graph import Node, Scope, Type, Value, node_proto
+from blobflow.exporters.onnx.tracing.graph import OnnxNode, OnnxValue, Scope, Type, node_proto
 from blobflow.runtime.ir.dims import Dim
 from blobflow.runtime.ir.values import Array
 
 
-def _prune(scope: Scope, needed: set[Value]) -> None:
+def _prune(scope: Scope, needed: set[OnnxValue]) -> None:
     """Keeps the nodes that the scope's outputs need, and adds what those read to `needed`."""
     needed.update(scope.outputs)
     kept = []
@@ -30,14 +30,14 @@ def _prune(scope: Scope, needed: set[Value]) -> None:
     scope.nodes = kept[::-1]
 
 
-def _keep_outputs(node: Node, nested: Sequence[Scope], keep: Sequence[bool]) -> None:
+def _keep_outputs(node: OnnxNode, nested: Sequence[Scope], keep: Sequence[bool]) -> None:
     node.outputs = list(itertools.compress(node.outputs, keep))
     for scope in nested:
         leading = len(scope.outputs) - len(keep)  # a loop's condition
         scope.outputs = list(itertools.compress(scope.outputs, [True] * leading + list(keep)))
 
 
-def read_for(scope: Scope, outputs: Sequence[Value]) -> set[Value]:
+def read_for(scope: Scope, outputs: Sequence[OnnxValue]) -> set[OnnxValue]:
     """The values from which a scope computes some of its outputs."""
     read = set(outputs)
     for node in reversed(scope.nodes):
@@ -47,7 +47,7 @@ def read_for(scope: Scope, outputs: Sequence[Value]) -> set[Value]:
     return read
 
 
-def _drop_dead_states(node: Node, body: Scope, needed: set[Value]) -> None:
+def _drop_dead_states(node: OnnxNode, body: Scope, needed: set[OnnxValue]) -> None:
     """A state is dead if neither what follows the loop, nor its condition, nor a live state reads it."""
     states, keep = body.inputs[2:], [value in needed for value in node.outputs]
     while True:
@@ -64,7 +64,7 @@ def _drop_dead_states(node: Node, body: Scope, needed: set[Value]) -> None:
 class Serializer:
     """Makes the main graph's message. `weights` then holds its initializers, which the message lacks."""
 
-    def __init__(self, inputs: Mapping[str, Value], outputs: Sequence[str], size_names: Mapping[str, str]) -> None:
+    def __init__(self, inputs: Mapping[str, OnnxValue], outputs: Sequence[str], size_names: Mapping[str, str]) -> None:
         self.weights: dict[str, Array] = {}
         self._names = {value: name for name, value in inputs.items()}
         self._taken = {*inputs, *outputs}
@@ -82,7 +82,7 @@ class Serializer:
         self._taken.add(name)
         return name
 
-    def _name(self, value: Value) -> str:
+    def _name(self, value: OnnxValue) -> str:
         if value not in self._names:
             kind = value.node.op_type if value.node else "input" if value.constant is None else "constant"
             self._names[value] = self._unique(value.name or kind)
@@ -104,7 +104,7 @@ class Serializer:
         nodes += [helper.make_node("Identity", [self._name(value)], [wanted]) for value, wanted in copies]
         return helper.make_graph(nodes, name, inputs, outputs)
 
-    def _node(self, node: Node) -> onnx.NodeProto:
+    def _node(self, node: OnnxNode) -> onnx.NodeProto:
         inputs = [self._name(value) if value else "" for value in node.inputs]
         attributes = {key: self._graph(x, key) if isinstance(x, Scope) else x for key, x in node.attributes.items()}
         proto: onnx.NodeProto = node_proto(node.op_type, inputs, list(map(self._name, node.outputs)), attributes)

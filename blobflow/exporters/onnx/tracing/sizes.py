@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.exporters.onnx.tracing.graph import Type, Value, constant, current_scope, emit, name_size
+from blobflow.exporters.onnx.tracing.graph import OnnxValue, Type, constant, current_scope, emit, name_size
 from blobflow.runtime.ir.dims import Dim, product, quotient, total
 from blobflow.runtime.ir.formula import Untraceable
 
@@ -125,7 +125,7 @@ def larger(a: Any, b: Any) -> Any:
     return max(a, b) if is_static(a, b) else _computed("Max", a, b)
 
 
-def named(number: Value) -> Any:
+def named(number: OnnxValue) -> Any:
     """Returns the size that an int64 vector of one element holds."""
     if number.elements is None:
         number.elements = np.array([Size(name_size(number, None))], object)
@@ -136,22 +136,22 @@ def _computed(op_type: str, a: Any, b: Any) -> Any:
     return named(emit(op_type, [vector([a]), vector([b])], {}, _ONE_NUMBER)[0])
 
 
-def _factor(name: str) -> Value:
+def _factor(name: str) -> OnnxValue:
     if name.isdecimal():
         return vector([int(name)])
     value, axis = current_scope().sizes[name]
     return value if axis is None else emit("Shape", [value], {"start": axis, "end": axis + 1}, _ONE_NUMBER)[0]
 
 
-def _product(size: Size) -> Value:
+def _product(size: Size) -> OnnxValue:
     return functools.reduce(lambda a, b: emit("Mul", [a, b], {}, _ONE_NUMBER)[0], map(_factor, size.dim.split("*")))
 
 
-def vector(sizes: Sequence[Any]) -> Value:
+def vector(sizes: Sequence[Any]) -> OnnxValue:
     """Returns an int64 vector of numbers and Sizes."""
     if is_static(*sizes):
         return constant(np.array(sizes, INT64))
-    parts: list[Value] = []
+    parts: list[OnnxValue] = []
     for are_numbers, group in itertools.groupby(sizes, is_static):
         run = list(group)
         parts += [vector(run)] if are_numbers else map(_product, run)

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from onnx import helper
 
 from blobflow.exporters.onnx.tracing import layout
-from blobflow.exporters.onnx.tracing.graph import Type, Value, constant, current_scope, emit, refine
+from blobflow.exporters.onnx.tracing.graph import OnnxValue, Type, constant, current_scope, emit, refine
 from blobflow.exporters.onnx.tracing.sizes import INT64, Size, dim_of, is_static, named, same, vector
 from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.ir.spec import SMALL
@@ -65,13 +65,13 @@ class Symbol(Tensor):  # type: ignore[misc]
     It is a Tensor so that operators leave out their checks of values, as they do for the CPU backend.
     """
 
-    def __init__(self, value: Value, writes: list[int] | None = None) -> None:
+    def __init__(self, value: OnnxValue, writes: list[int] | None = None) -> None:
         self._value, self.dtype = value, value.type.dtype
         self._writes = writes or [0]
         self._seen = self._writes[0]
 
     @property
-    def value(self) -> Value:
+    def value(self) -> OnnxValue:
         if self._seen != self._writes[0]:
             raise Untraceable("it writes to a view")
         return self._value

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from blobflow.proto.errors import DataError
 from blobflow.proto.file_types import WHAT_IS_READ
-from blobflow.readers.formats.detection.db_types import file_type, known_type
+from blobflow.readers.formats.identification.db_types import file_type, known_type
 from blobflow.readers.formats.images.listings import SUFFIXES, PassedOver, is_image
 from blobflow.readers.formats.registry import FORMATS, UNMARKED_FOLDER
 from blobflow.readers.formats.tables.partitions import PARTITION
