@@ -135,10 +135,6 @@ class RemoteShards(Store):
         for number in numbers:
             self._open_shard(number, only_to_count=False)
 
-    def _start(self, number: int, only_to_count: bool) -> None:
-        if number not in self._open and number not in self._opening:
-            self._pool.submit(partial(self._open_shard, number, only_to_count))
-
     def _open_shard(self, number: int, only_to_count: bool) -> None:
         with self._lock:
             is_needed = self.counts.known[number] < 0 if only_to_count else number in self._wanted
@@ -194,7 +190,8 @@ class RemoteShards(Store):
                     raise error.with_traceback(None)
                 if not only_to_count:
                     self._wanted.add(number)
-                self._start(number, only_to_count)
+                if number not in self._open and number not in self._opening:
+                    self._pool.submit(partial(self._open_shard, number, only_to_count))
             return not lacking or self._changed.wait(all_done, seconds) and all(map(is_done, numbers))
 
         for number in numbers:

@@ -10,7 +10,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.stores.store import Ranges
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.jit.decorators import jit
-from blobflow.runtime.jit.memory_kernels import array_at
+from blobflow.runtime.jit.memory_kernels import array_at, copy
 
 SPAN = np.dtype([("address", np.int64), ("size", np.int64)])  # a string that is not yet an object
 
@@ -56,9 +56,10 @@ def spans_of(strings: Array) -> Array:
 
 @jit
 def _make(spans: Any, items: int) -> bool:
+    """Large strings are filled once the GIL is released, or a batch of them would hold up every other thread."""
     objects, gil, made = array_at(items, len(spans), np.int64), _take_gil(), True
     for i in range(len(spans)):
-        string = _new_bytes(spans[i, 0], spans[i, 1])
+        string = _new_bytes(spans[i, 0] * (spans[i, 1] < _LARGE_STRING_BYTES), spans[i, 1])
         if not string:
             _clear_error()
             made = False
@@ -66,6 +67,9 @@ def _make(spans: Any, items: int) -> bool:
         _drop(objects[i])
         objects[i] = string
     _release_gil(gil)
+    for i in range(len(spans) * made):
+        if spans[i, 0] and spans[i, 1] >= _LARGE_STRING_BYTES:
+            copy(objects[i] + _CONTENT_AT, spans[i, 0], spans[i, 1])
     return made
 
 

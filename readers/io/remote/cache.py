@@ -1,7 +1,7 @@
 """The bounded cache of downloads, which all processes of a machine share.
 
 An entry is written as `KEY.part` under an exclusive file lock, so that only one process downloads it, and gets its
-name once it is whole and on the disk. Its users hold a shared lock, which a mapping keeps for as long as it lasts.
+name once it is whole. Its users hold a shared lock, which a mapping keeps for as long as it lasts.
 Eviction takes the least recently used entries that nobody has locked.
 """
 
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from blobflow.readers.io.byte_source import Unreachable
+from blobflow.readers.io.remote import durability
 from blobflow.readers.io.remote.client import number_in
 from blobflow.runtime.system.cache_folder import cache_path, make_parent
 from blobflow.runtime.threads.waiting import check_cancelled
@@ -49,15 +50,13 @@ class Draft:
     """An entry that is being written. It closes only once no thread holds it, since a cancelled one may still write."""
 
     def __init__(self, path: Path) -> None:
-        self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, durability.NEW_FILE_MODE)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
 
     def write(self, offset: int, data: Any) -> None:
         left = memoryview(data)
         while left:
             written = os.pwrite(self.descriptor, left, offset)
-            with contextlib.suppress(AttributeError):  # on Linux this starts the writing that `fsync` will wait for
-                os.posix_fadvise(self.descriptor, offset, written, os.POSIX_FADV_DONTNEED)
             offset, left = offset + written, left[written:]
 
 
@@ -90,7 +89,8 @@ def _existing(path: Path, size: int) -> IO[bytes] | None:
         return None
     if _locked(file.fileno(), path, fcntl.LOCK_SH):
         status = os.fstat(file.fileno())
-        if status.st_size == size:
+        if status.st_size == size and durability.is_sound(status):
+            durability.sync_if_due(file.fileno(), status)
             os.utime(file.fileno(), ns=(time.time_ns(), status.st_mtime_ns))
             return file
         path.unlink(missing_ok=True)
@@ -109,7 +109,7 @@ def _made(path: Path, size: int, fill: Callable[[Draft], None]) -> IO[bytes] | N
             return None
         _reserve(draft, size)
         fill(draft)
-        os.fsync(draft.descriptor)
+        durability.finish(draft.descriptor, path)
         with _usage():  # no eviction may come between the writer's lock and the reader's
             part.rename(path)
             fcntl.flock(draft.descriptor, fcntl.LOCK_SH)

@@ -9,7 +9,7 @@ import random
 import subprocess
 import sys
 import threading
-from collections import Counter
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +17,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.readers.io.byte_source import byte_source
+from blobflow.readers.io.remote import durability
 from blobflow.readers.io.remote.file import RemoteFile
 from blobflow.runtime.system.sandbox import PathSandbox
 from support.network import self_signed
@@ -39,6 +40,42 @@ def test_a_failed_download_is_tried_again(place, fault, monkeypatch):
         monkeypatch.setenv("BLOBFLOW_REMOTE_TIMEOUT", "0.5")
     url, left = place.shards([10] * 3), place.server.fail(fault, path="01.tfrecord")
     assert read(url) == list(range(30)) and not left
+
+
+def restart(monkeypatch):
+    other = durability._boot_tag() + 1
+    monkeypatch.setattr(durability, "_boot_tag", lambda: other)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems sync each download at once")
+def test_a_download_that_may_not_have_reached_the_disk_is_not_read_after_a_restart(web, only_loopback, monkeypatch):
+    url = web.shards([10])
+    assert read(url) == read(url) == list(range(10)) and len(web.server.sent) == 1
+    for path in entries(only_loopback):
+        status = path.stat()
+        path.write_bytes(bytes(status.st_size))  # as a crash can leave it
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    restart(monkeypatch)
+    assert read(url) == list(range(10)) and len(web.server.sent) == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems sync each download at once")
+@pytest.mark.parametrize("later", ["reuse", "another download", "nothing, on a system with no boot id"])
+def test_a_download_is_synced_later_and_then_outlasts_a_restart(web, monkeypatch, later):
+    monkeypatch.setattr(durability, "_unsynced", deque())
+    with monkeypatch.context() as patch:
+        if "boot id" in later:
+            patch.setattr(durability, "_boot_tag", lambda: None)
+        (file := remote_file(web, b"first")).downloaded().close()
+    monkeypatch.setattr(durability, "_WRITTEN_BACK_SECONDS", -1)
+    if later == "reuse":
+        file.downloaded().close()
+    elif later == "another download":
+        web.put("b.bin", b"second")
+        file.at(file.url.path.replace("a.bin", "b.bin")).downloaded().close()
+    restart(monkeypatch)
+    sent = len(web.server.sent)
+    assert file.read_range(0, 5) == b"first" and len(web.server.sent) == sent
 
 
 def test_a_server_that_asks_for_a_pause_gets_one(web, monkeypatch):
