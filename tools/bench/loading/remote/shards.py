@@ -5,6 +5,7 @@ import io
 import multiprocessing
 import os
 import socket
+import statistics
 import tarfile
 import tempfile
 import threading
@@ -22,6 +23,7 @@ import numpy as np
 
 import blobflow as bf
 from blobflow.tools.bench.harness import (
+    ROUNDS,
     Figure,
     Settings,
     WrongResult,
@@ -36,7 +38,7 @@ from blobflow.tools.bench.loading.remote.local_s3 import BUCKET, bucket_at, envi
 from blobflow.tools.bench.loading.sources import add_sample
 
 RATE = "MB/s"
-_LATENCY_SECONDS, _BATCH, _ROUNDS = 0.03, 64, 2
+_LATENCY_SECONDS, _BATCH = 0.03, 64
 _SHARDS, _PER_SHARD, _RECORD_BYTES = 32, 160, 100_000  # a record is as large as one of ImageNet's files
 
 
@@ -103,11 +105,12 @@ def _write_litdata(shards: Shards) -> float:
 
 
 def _rate(shards: Shards, epoch: Callable[..., Iterable[Any]], workers: int) -> float:
-    """Returns the best rate of two epochs, each with an empty cache. The first also loads the libraries."""
+    """Returns the median rate of several epochs, each with an empty cache. One more before them loads the libraries."""
     os.environ.update(environment(shards.port))
     warnings.filterwarnings("ignore", "This DataLoader will create")  # workers that wait for a server need no core
     rates = []
-    for _ in range(_ROUNDS):
+    for _ in range(1 + ROUNDS):
+        os.sync()  # or the server's files, or those of the last epoch, would be written to the disk during this one
         with tempfile.TemporaryDirectory(dir=shards.folder) as cache:
             start, seen = time.perf_counter(), []
             for payloads, labels in epoch(shards, workers, cache):
@@ -118,7 +121,7 @@ def _rate(shards: Shards, epoch: Callable[..., Iterable[Any]], workers: int) -> 
                 raise WrongResult("the epoch did not have each record once")
             if any(payload != _payload(label) for label, payload, _ in seen):
                 raise WrongResult("a record has other bytes than were written")
-    return max(rates)
+    return statistics.median(rates[1:])
 
 
 def _download(shards: Shards, threads: int, cache: str) -> Iterable[Any]:
