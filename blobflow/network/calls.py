@@ -6,6 +6,7 @@ blobflow's, so that it starts quickly.
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import select
@@ -17,10 +18,12 @@ import threading
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
+from urllib.parse import unquote_to_bytes
 
 _SIZE = struct.Struct("<I")
 _REPLY, _STATUS = b"r", b"s"  # the first byte of a frame from the relay
 _PARENT_POLL_SECONDS = 0.1
+_SEND_BUFFER_BYTES = 2 << 20  # the system may allow less
 
 
 class CallOptions(NamedTuple):
@@ -54,11 +57,15 @@ class DirectCall:
         else:
             self._channel = grpc.insecure_channel(options.target, settings)
         metadata = [("authorization", options.authorization)] if options.authorization else []
+        self._target = options.target
         self._replies = self._channel.stream_stream(options.method)(requests, options.timeout, metadata)
 
     def __iter__(self) -> Iterator[bytes]:
         try:
-            yield from self._replies
+            for number, reply in enumerate(self._replies):
+                if not number and reply and self._target.startswith("unix:"):  # a ping's reply is empty
+                    _widen_send_buffers(unquote_to_bytes(self._target.removeprefix("unix:")))
+                yield reply
         except self._grpc.RpcError as error:
             raise CallError(error.code().name, error.details() or "") from None
 
@@ -68,6 +75,27 @@ class DirectCall:
 
     def close(self) -> None:
         self._channel.close()
+
+
+def _widen_send_buffers(path: bytes) -> None:
+    """Lets this process's connections to a Unix socket hold a whole request, and not wake both sides for each part.
+
+    Unlike TCP's, such a buffer does not grow by itself, and gRPC has no setting for it. The C library is called because
+    a Python socket would change the blocking mode of each descriptor that it wraps.
+    """
+    libc, size = ctypes.CDLL(None), ctypes.c_int(_SEND_BUFFER_BYTES)
+
+    def peer_of(descriptor: int) -> bytes | None:
+        address, length = ctypes.create_string_buffer(128), ctypes.c_int(128)
+        return None if libc.getpeername(descriptor, address, ctypes.byref(length)) else address.raw
+
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        probe.connect(path)
+        server = peer_of(probe.fileno())  # the name that it was bound to, which may not be `path`
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            if server and peer_of(descriptor) == server:
+                libc.setsockopt(descriptor, socket.SOL_SOCKET, socket.SO_SNDBUF, ctypes.byref(size), 4)
 
 
 class Relay:

@@ -47,6 +47,8 @@ SERVER_OPTIONS = _OPTIONS | {
     # A fixed window bounds what waits in the server for each producer.
     "grpc.http2.bdp_probe": 0,
     "grpc.http2.lookahead_bytes": 8 << 20,
+    "grpc.experimental.tcp_read_chunk_size": 1 << 20,
+    "grpc.experimental.tcp_min_read_chunk_size": 1 << 18,
 }
 
 _first_user = 0  # the process that first used gRPC. Its forked children need a relay

@@ -1,10 +1,12 @@
 """`bf.connect` and `ws.listen`: entries, back-pressure, several producers, and the end of the data."""
 
+import contextlib
 import gc
 import os
 import pickle
 import random
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -15,7 +17,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.network import client, producers
+from blobflow.network import calls, client, producers
 from blobflow.readers.formats.caffe2.tensor_protos import encode
 from support.command import ENVIRONMENT
 from support.network import PATIENCE, Proxy, described, drained, with_queue
@@ -45,6 +47,18 @@ def test_an_entry_arrives_as_from_a_thread(ws, address):
         remote.put(blob)
         local.put(blob)
         assert described(*local.get(0)) == described(*local.get(0))
+
+
+def test_only_the_connections_to_a_server_get_a_wider_send_buffer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with contextlib.ExitStack() as stack:
+        ours, other, *servers = (stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(4))
+        for name, sender, server in zip(("ours", "other"), (ours, other), servers, strict=True):
+            server.bind(name), server.listen(), sender.connect(name)
+        usual = ours.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
+        calls._widen_send_buffers(b"ours")
+        widened, kept = (each.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) for each in (ours, other))
+        assert widened > kept == usual
 
 
 def test_put_copies_and_a_bad_entry_loses_nothing(ws, address, pipelined):
