@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from blobflow.operators.kernels.cpu.microkernel import (
     STORAGES,
     VECTOR_BYTES,
@@ -79,11 +77,12 @@ def pack(b: Tensor, storage: DType = FLOAT32, is_thin: bool = False) -> Tensor:
     is_paired = storage == BFLOAT16
     shape = (*b.shape[:-2], never_one(ceil_div(b.shape[-1], width)), ceil_div(b.shape[-2], 1 + is_paired), width)
     panels = b.tracer.node(KERNEL, (b,), _Pack(), shape, INT32 if is_paired else FLOAT32)
-    if storage == np.uint8:
-        *lower, quads = (panels[..., i::4, :].astype(INT32) for i in range(4))
-        for byte in reversed(lower):
-            quads = quads * 256 + byte.astype(np.uint8)
-        return quads.contiguous(3)
+    if STORAGES[storage].sums == INT32:
+        together, bits = 4 // storage.itemsize, 8 * storage.itemsize
+        *lower, joined = (panels[..., i::together, :].astype(INT32) for i in range(together))
+        for part in reversed(lower):
+            joined = joined * (1 << bits) + part.astype(f"u{storage.itemsize}")
+        return joined.contiguous(3)
     return panels
 
 

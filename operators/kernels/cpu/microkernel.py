@@ -1,7 +1,7 @@
 """The GEMM microkernel: it computes a tile of results whose sums stay in registers.
 
 Each step along K broadcasts one element from each of the tile's rows of A, and multiplies it by a row of packed B. An
-element is four bytes: a float32, a pair of bfloat16, or four 8-bit integers.
+element is four bytes: a float32, a pair of bfloat16 or int16, or four 8-bit integers.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,14 +36,14 @@ _THIN_ROWS = {4: 2} | _MOST_ROWS
 
 def _dot_bytes(a: Value, b: Value, total: Value) -> Value:
     """Adds to each lane the four products of the unsigned bytes of `a` and the signed bytes of `b`, exactly."""
-    if has_feature("avx512vnni") or (has_feature("avxvnni") and LANES == 8):
-        name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
-        return total.like(call_named(name, type_of(INT32, LANES), total.ir, a.ir, b.ir))
-    left, right = a.view("i2"), b.view("i2")
-    for x, y in ((left & 255, right << 8 >> 8), ((left >> 8) & 255, right >> 8)):
-        products = x.astype(INT32) * y.astype(INT32)  # LLVM makes one instruction of this and the next line
-        total = total + (products.shuffled(range(0, 2 * LANES, 2)) + products.shuffled(range(1, 2 * LANES, 2)))
-    return total
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
+    return total.like(call_named(name, type_of(INT32, LANES), total.ir, a.ir, b.ir))
+
+
+def _dot_words(a: Value, b: Value, total: Value) -> Value:
+    """Adds to each lane the two products of the int16 pairs in that lane of `a` and of `b`."""
+    products = a.view("i2").astype(INT32) * b.view("i2").astype(INT32)  # with the next line, one instruction on x86
+    return total + (products.shuffled(range(0, 2 * LANES, 2)) + products.shuffled(range(1, 2 * LANES, 2)))
 
 
 class Storage(NamedTuple):
@@ -59,7 +59,11 @@ STORAGES = {
     FLOAT32: Storage(FLOAT32, FLOAT32, multiply_add),
     BFLOAT16: Storage(INT32, FLOAT32, dot_bfloat16, 12),
     np.dtype(np.uint8): Storage(INT32, INT32, _dot_bytes),
+    np.dtype(np.int16): Storage(INT32, INT32, _dot_words),
 }
+# Without VNNI, the instruction that multiplies bytes saturates, so they are widened before the GEMM.
+_HAS_VNNI = has_feature("avx512vnni") or (has_feature("avxvnni") and LANES == 8)
+BYTE_STORAGE = np.dtype(np.uint8 if _HAS_VNNI else np.int16)
 
 
 class Tile(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from blobflow.operators.kernels.cpu.microkernel import BYTE_STORAGE
 from blobflow.operators.quantized.linear import BYTES, dequantized, rounded_to, rounder
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.jit.emitter import FLOAT32, INT32
@@ -132,12 +133,12 @@ def integer_sums(
 ) -> Tensor:
     """Returns the exact int32 sums of a product without its scales. The result has B's channels last.
 
-    `multiply(a, a_zero, b)` takes unsigned bytes, the value of their padding, and signed bytes as floats.
+    `multiply(a, a_zero, b)` takes unsigned bytes as BYTE_STORAGE, the value of their padding, and signed bytes as floats.
     `row_sums(a, a_zero)` sums a - a_zero over each result's terms. B is summed over its `depth_axes`.
     """
     a, b = _shifted(a, np.uint8), _shifted(b, np.int8)
     a_zero = 0 if a.zero is None else a.zero
-    sums: Any = multiply(a.values, a_zero, b.values.astype(FLOAT32))
+    sums: Any = multiply(a.values.astype(BYTE_STORAGE, copy=False), a_zero, b.values.astype(FLOAT32))
     if a.zero is not None:
         totals = b.values.astype(INT32).sum(depth_axes, INT32, keepdims=True)
         if totals.tracer.is_invariant(b.values):
