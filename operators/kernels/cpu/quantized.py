@@ -133,7 +133,7 @@ def integer_sums(
 ) -> Tensor:
     """Returns the exact int32 sums of a product without its scales. The result has B's channels last.
 
-    `multiply(a, a_zero, b)` takes unsigned bytes as BYTE_STORAGE, the value of their padding, and signed bytes as floats.
+    `multiply(a, a_zero, b)` takes unsigned bytes as BYTE_STORAGE, their padding, and signed bytes as floats.
     `row_sums(a, a_zero)` sums a - a_zero over each result's terms. B is summed over its `depth_axes`.
     """
     a, b = _shifted(a, np.uint8), _shifted(b, np.int8)

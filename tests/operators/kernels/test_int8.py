@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blobflow as bf
+from blobflow.operators.kernels.cpu.microkernel import BYTE_STORAGE
 from blobflow.runtime.jit import llvm
 from support.cases import Case, check
 from support.native import results
@@ -78,7 +79,8 @@ def test_a_quantized_layer_is_one_kernel_from_bytes_to_bytes(launches):
     fed = drawn(rng, np.uint8, 5, 32)
     want = np.clip(np.rint((fed.astype(int) @ ws.fetch("w").T / 16 + 3) / 64), 0, 255)
     np.testing.assert_array_equal(bf.extract_model(built, ws, "x", y).run({"x": fed})["y"], want)
-    assert len(launches.kernels) == 1
+    widening = ["FC"] * (BYTE_STORAGE != np.uint8)  # of a fed input, where there is no VNNI
+    assert launches.kernels[:-1] == widening and len(launches.kernels) == 1 + len(widening)
 
 
 EDGES, TWO = np.float32([-np.inf, -600, -5, -3, -1, 0.9999999, 1, 3, 5, 600, np.inf, np.nan]), np.float32([2])
