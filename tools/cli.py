@@ -1,5 +1,7 @@
 """The `blobflow` command. It exits with 0, 1 for a bad net or bad data, 2 for bad usage, or 130 on Ctrl-C."""
 
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -76,6 +78,7 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 
 def main() -> None:
     warnings.showwarning = _show_warning
+    atexit.register(gc.freeze)  # the last collections would take a tenth of a short command's time
     try:
         sys.exit(command.main(prog_name="blobflow", standalone_mode=False))
     except click.ClickException as error:

@@ -3,6 +3,8 @@
 To raise Numba's upper bound in setup.cfg, check this module against the new release and run the tests on it.
 """
 
+import copy
+import functools
 import pickle
 import sys
 from collections.abc import Callable
@@ -135,9 +137,37 @@ class _HelperLibrary(_KernelLibrary):
         self._finalized = True
 
 
+def _with_memory(context: Any) -> Any:
+    """Returns a copy of a typing context whose built-ins are `_remembering`. The user's Numba keeps the original."""
+
+    def resolve_value_type(value: object) -> Any:
+        kind = context.resolve_value_type(value)
+        return _remembering(kind) if type(kind) is types.Function else kind
+
+    own = copy.copy(context)
+    own.resolve_value_type = resolve_value_type
+    return own
+
+
+@functools.cache
+def _remembering(builtin: Any) -> Any:
+    """Returns an equal type that resolves each signature once. Numba's tries all the overloads of `+` at each use."""
+    signatures: dict[object, Any] = {}
+
+    def get_call_type(context: Any, arguments: Any, keywords: Any) -> Any:
+        if (key := (*arguments, *dict(keywords).items())) not in signatures:
+            signatures[key] = builtin.get_call_type(context, arguments, keywords)
+        return signatures[key]
+
+    own = object.__new__(types.Function)  # types are interned, so any other way would give the original
+    vars(own).update(vars(builtin), get_call_type=get_call_type)
+    return own
+
+
 class _Compiler(Compiler):  # type: ignore[misc]
     def define_pipelines(self) -> Any:
         state = self.state
+        state.typingctx = state.targetctx.typing_context = _with_memory(state.typingctx)  # the target is a copy too
         state.flags.no_compile = state.flags.forceinline
         library = _HelperLibrary if state.flags.forceinline else _KernelLibrary
         state.library = library(state.targetctx.codegen(), state.func_id.func_qualname)

@@ -79,7 +79,7 @@ def test_a_quantized_layer_is_one_kernel_from_bytes_to_bytes(launches):
     fed = drawn(rng, np.uint8, 5, 32)
     want = np.clip(np.rint((fed.astype(int) @ ws.fetch("w").T / 16 + 3) / 64), 0, 255)
     np.testing.assert_array_equal(bf.extract_model(built, ws, "x", y).run({"x": fed})["y"], want)
-    widening = ["FC"] * (BYTE_STORAGE != np.uint8)  # of a fed input, where there is no VNNI
+    widening = ["FC"] * (np.uint8 != BYTE_STORAGE)  # of a fed input, where there is no VNNI
     assert launches.kernels[:-1] == widening and len(launches.kernels) == 1 + len(widening)
 
 
