@@ -64,6 +64,21 @@ def _load_byte(typing: Any, address: Any) -> Any:
     return numba.void(numba.int64), generate
 
 
+def _word_at(typing: Any, data: Any, at: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start = builder.gep(context.make_array(data)(context, builder, arguments[0]).data, [arguments[1]])
+        return builder.load(builder.bitcast(start, ir.IntType(64).as_pointer()), align=1)
+
+    return numba.int64(data, numba.int64), generate
+
+
+def _trailing_zeros(typing: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return numba.int64(numba.int64), generate
+
+
 def _scratch(typing: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         space = cgutils.alloca_once(builder, _LINE, size=SCRATCH_BYTES // 64)
@@ -93,6 +108,8 @@ def _fence(typing: Any) -> Any:
 array_at: Callable[[int, int, Any], Any] = numba.extending.intrinsic(_array_at)  # so that bounds can be checked
 store: Callable[[int, Any], None] = numba.extending.intrinsic(_store)
 copy: Callable[[int, int, int], None] = numba.extending.intrinsic(_copy)
+word_at: Callable[[Any, int], int] = numba.extending.intrinsic(_word_at)  # eight bytes of an array, with no check
+trailing_zeros: Callable[[int], int] = numba.extending.intrinsic(_trailing_zeros)
 scratch: Callable[[], int] = numba.extending.intrinsic(_scratch)  # SCRATCH_BYTES on the caller's stack
 fence: Callable[[], None] = numba.extending.intrinsic(_fence)
 _store_line: Callable[[int, int], None] = numba.extending.intrinsic(_stream_line)

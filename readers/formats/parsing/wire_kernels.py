@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from blobflow.runtime.jit.decorators import inlined
-from blobflow.runtime.jit.memory_kernels import store
+from blobflow.runtime.jit.memory_kernels import store, trailing_zeros, word_at
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
+_LOW_SEVENS = 0x7F7F7F7F7F7F7F7F
 
 
 @inlined
@@ -83,12 +84,20 @@ def packed_varints(
 ) -> int:
     """Appends to an array of `count` elements. Returns how many it then holds."""
     while at < end:
-        if at + 1 < end and byte(data, at) & byte(data, at + 1) < 0x80:
+        word = word_at(data, at) if at + 8 <= end else -1
+        ends = ~(word | _LOW_SEVENS)  # a bit for each byte that ends a varint
+        if itemsize == 1 and word & 0x8080 != 0x8080:
             # One byte or two, without a branch: for pixels, no predictor could guess which.
-            first = byte(data, at)
-            more = first >> 7
-            value = first & 0x7F | (byte(data, at + 1) << 7) & -more
+            more = word >> 7 & 1
+            value = word & 0x7F | word >> 1 & 0x7F80 & -more
             at += 1 + more
+        elif ends:
+            # Up to eight bytes, likewise. Their groups of seven bits close up in three steps.
+            value = word & (ends ^ ends - 1) & _LOW_SEVENS
+            value -= value >> 1 & 0x3F803F803F803F80
+            value = value & 0x00003FFF00003FFF | value >> 2 & 0x0FFFC0000FFFC000
+            value = value & 0xFFFFFFF | value >> 4 & 0xFFFFFFF0000000
+            at += (trailing_zeros(ends) >> 3) + 1
         else:
             value, at = varint(data, at, end)
         if at < 0 or filled == count:
