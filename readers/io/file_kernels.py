@@ -3,7 +3,6 @@
 A file is given by the address of its name, which ends in a zero and starts at an open dir_fd.
 """
 
-import mmap
 import os
 from typing import Any
 
@@ -20,10 +19,6 @@ _pread = numba.types.ExternalFunction("pread", _LONG(_INT, _LONG, _LONG, _LONG))
 _close = numba.types.ExternalFunction("close", _INT(_INT))
 _advise = numba.types.ExternalFunction("posix_fadvise", _INT(_INT, _LONG, _LONG, _INT))
 _FADV_WILLNEED = getattr(os, "POSIX_FADV_WILLNEED", 0)
-_madvise = numba.types.ExternalFunction("madvise", _INT(_LONG, _LONG, _INT))
-_MADV_WILLNEED, _PAGE = mmap.MADV_WILLNEED, mmap.PAGESIZE
-_REQUEST_BYTES = 1 << 17  # Linux cuts a request down to the device's own read-ahead, which is seldom less than this
-_GAP_BYTES = 1 << 14  # reading so much between two records costs less than a request more
 _MOST_AHEAD = 1 << 26
 _FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # opening a pipe would wait
 _SEEK_END = os.SEEK_END
@@ -68,25 +63,6 @@ def read(dir_fd: int, names: Any, targets: Any, sizes: Any, first: int, stop: in
         if not whole:
             return row
     return stop
-
-
-@inlined
-def _prefetch_pages(start: int, stop: int) -> None:
-    for at in range(start & -_PAGE, stop, _REQUEST_BYTES):
-        _madvise(at, min(stop - at, _REQUEST_BYTES), _MADV_WILLNEED)
-
-
-@jit
-def prefetch_ranges(addresses: Any, sizes: Any, order: Any) -> None:
-    """Prefetches the pages of byte ranges. `order` sorts them by address, so that neighbours make one request."""
-    start = stop = 0
-    for row in order:
-        if sizes[row]:
-            if addresses[row] > stop + _GAP_BYTES:
-                _prefetch_pages(start, stop)
-                start = addresses[row]
-            stop = max(stop, addresses[row] + sizes[row])
-    _prefetch_pages(start, stop)
 
 
 @jit

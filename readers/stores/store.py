@@ -56,7 +56,7 @@ class Ranges:
         self.addresses[row], self.sizes[row] = held.ctypes.data, len(held)
 
     def read_ahead(self) -> None:
-        from blobflow.readers.io.file_kernels import prefetch_ranges
+        from blobflow.readers.io.page_kernels import prefetch_ranges
 
         prefetch_ranges(self.addresses, self.sizes, self.addresses.argsort())
 

@@ -38,6 +38,19 @@ def varint(data: Any, at: int, end: int) -> tuple[int, int]:
 
 
 @inlined
+def packed_varint(data: Any, at: int, end: int) -> tuple[int, int]:
+    """Like `varint`, but with no branch on the length, which in a list of values no predictor could guess."""
+    word = word_at(data, at) if at + 8 <= end else -1
+    ends = ~(word | _LOW_SEVENS)  # a bit for each byte that ends a varint
+    if not ends:
+        return varint(data, at, end)
+    value = word & (ends ^ ends - 1) & _LOW_SEVENS
+    value -= value >> 1 & 0x3F803F803F803F80  # the groups of seven bits close up in three steps
+    value = value & 0x00003FFF00003FFF | value >> 2 & 0x0FFFC0000FFFC000
+    return value & 0xFFFFFFF | value >> 4 & 0xFFFFFFF0000000, at + (trailing_zeros(ends) >> 3) + 1
+
+
+@inlined
 def field(data: Any, at: int, end: int) -> tuple[int, int, int, int]:
     """A field's number, its wire type, its value (a varint) or else the offset of its bytes, and the next offset."""
     tag, after = varint(data, at, end)
@@ -84,22 +97,14 @@ def packed_varints(
 ) -> int:
     """Appends to an array of `count` elements. Returns how many it then holds."""
     while at < end:
-        word = word_at(data, at) if at + 8 <= end else -1
-        ends = ~(word | _LOW_SEVENS)  # a bit for each byte that ends a varint
-        if itemsize == 1 and word & 0x8080 != 0x8080:
-            # One byte or two, without a branch: for pixels, no predictor could guess which.
-            more = word >> 7 & 1
-            value = word & 0x7F | word >> 1 & 0x7F80 & -more
+        if itemsize == 1 and at + 1 < end and byte(data, at) & byte(data, at + 1) < 0x80:
+            # A pixel has one byte or two, and its successor is found a little sooner than `packed_varint` finds it.
+            first = byte(data, at)
+            more = first >> 7
+            value = first & 0x7F | (byte(data, at + 1) << 7) & -more
             at += 1 + more
-        elif ends:
-            # Up to eight bytes, likewise. Their groups of seven bits close up in three steps.
-            value = word & (ends ^ ends - 1) & _LOW_SEVENS
-            value -= value >> 1 & 0x3F803F803F803F80
-            value = value & 0x00003FFF00003FFF | value >> 2 & 0x0FFFC0000FFFC000
-            value = value & 0xFFFFFFF | value >> 4 & 0xFFFFFFF0000000
-            at += (trailing_zeros(ends) >> 3) + 1
         else:
-            value, at = varint(data, at, end)
+            value, at = packed_varint(data, at, end)
         if at < 0 or filled == count:
             return -1
         store_integer(target, filled, itemsize, int(value & 0xFFFFFFFF != 0) if is_bool else value)

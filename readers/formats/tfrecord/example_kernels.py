@@ -34,7 +34,7 @@ from blobflow.readers.formats.parsing.piece_kernels import (
     note_dim,
     note_list,
 )
-from blobflow.readers.formats.parsing.wire_kernels import BYTES, FIXED32, VARINT, field, varint
+from blobflow.readers.formats.parsing.wire_kernels import BYTES, FIXED32, VARINT, field, packed_varint
 from blobflow.readers.formats.tfrecord.feature_kernels import FEATURE_LISTS, FEATURES, entry
 from blobflow.readers.formats.tfrecord.framing_kernels import FRAME, HEAD, verify_some
 from blobflow.runtime.jit.decorators import inlined, jit
@@ -65,7 +65,7 @@ def _values(data: Any, at: int, end: int, table: Any, column: int) -> tuple[int,
         if which == INT64_LIST and wire == BYTES:
             inner = value
             while inner < at:
-                value, inner = varint(data, inner, at)
+                value, inner = packed_varint(data, inner, at)
                 if inner < 0 or not holds(table, column, value):
                     return MISSING, 0, 0
                 count, integer = count + 1, value
