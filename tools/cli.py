@@ -1,6 +1,6 @@
 """The `blobflow` command. It exits with 0, 1 for a bad net or bad data, 2 for bad usage, or 130 on Ctrl-C."""
 
-import atexit
+import functools
 import gc
 import importlib
 import os
@@ -30,13 +30,20 @@ _COMMANDS = {
 }
 
 
+@functools.cache
+def _imported(name: str) -> Any:
+    module = importlib.import_module(f"blobflow.tools.{_COMMANDS[name][0]}")
+    gc.freeze()  # or walking the modules' objects would take a tenth of a short command's time
+    return getattr(module, name)
+
+
 class _Commands(click.Group):
     def resolve_command(
         self, context: click.Context, words: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, listed, rest = super().resolve_command(context, words)
         if name and listed:
-            listed = getattr(importlib.import_module(f"blobflow.tools.{_COMMANDS[name][0]}"), name)
+            listed = _imported(name)
         return name, listed, rest
 
     def invoke(self, context: click.Context) -> Any:
@@ -78,7 +85,6 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 
 def main() -> None:
     warnings.showwarning = _show_warning
-    atexit.register(gc.freeze)  # the last collections would take a tenth of a short command's time
     try:
         sys.exit(command.main(prog_name="blobflow", standalone_mode=False))
     except click.ClickException as error:

@@ -9,6 +9,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from blobflow.readers.io.page_kernels import REQUEST_BYTES
 from blobflow.runtime.jit.decorators import inlined, jit
 from blobflow.runtime.jit.memory_kernels import array_at, scratch
 
@@ -47,8 +48,8 @@ def prefetch_files(dir_fd: int, names: Any) -> None:
     for name in names:
         file, size = _open(dir_fd, name)
         if file >= 0:
-            for at in range(0, size if size <= _MOST_AHEAD else 0, _REQUEST_BYTES):
-                _advise(file, at, _REQUEST_BYTES, _FADV_WILLNEED)
+            for at in range(0, size if size <= _MOST_AHEAD else 0, REQUEST_BYTES):
+                _advise(file, at, REQUEST_BYTES, _FADV_WILLNEED)
             _close(file)
 
 

@@ -18,14 +18,14 @@ from blobflow.runtime.jit.emitter import (
 from blobflow.runtime.native.host_kernel import HostKernel
 from blobflow.runtime.native.tasks import Pointer
 
-_REQUEST_BYTES = 1 << 17  # Linux cuts a request down to the device's own read-ahead, which is seldom less than this
+REQUEST_BYTES = 1 << 17  # Linux cuts a request down to the device's own read-ahead, which is seldom less than this
 _GAP_BYTES = 1 << 14  # reading so much between two records costs less than a request more
 
 
 def _prefetch_pages(start: Value, stop: Value) -> None:
     advice = constant(mmap.MADV_WILLNEED, INT32).ir
-    for at in loop(start & -mmap.PAGESIZE, stop, _REQUEST_BYTES):
-        call_named("madvise", advice.type, at.ir, minimum(stop - at, _REQUEST_BYTES).ir, advice)
+    for at in loop(start & -mmap.PAGESIZE, stop, REQUEST_BYTES):
+        call_named("madvise", advice.type, at.ir, minimum(stop - at, REQUEST_BYTES).ir, advice)
 
 
 @HostKernel

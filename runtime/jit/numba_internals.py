@@ -156,11 +156,13 @@ def _remembering(builtin: Any) -> Any:
 
     def get_call_type(context: Any, arguments: Any, keywords: Any) -> Any:
         if (key := (*arguments, *dict(keywords).items())) not in signatures:
-            signatures[key] = builtin.get_call_type(context, arguments, keywords)
+            signatures[key] = found = builtin.get_call_type(context, arguments, keywords)
+            if found is not None:  # the original's choice may later be replaced by one with the user's `fastmath`
+                own._impl_keys[found.args] = builtin.get_impl_key(found)
         return signatures[key]
 
     own = object.__new__(types.Function)  # types are interned, so any other way would give the original
-    vars(own).update(vars(builtin), get_call_type=get_call_type)
+    vars(own).update(vars(builtin), get_call_type=get_call_type, _impl_keys={})
     return own
 
 

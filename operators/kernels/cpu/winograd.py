@@ -50,7 +50,7 @@ _LEAST_DEPTH = {2: 16, 4: 10}  # multiply-adds for each number that is transform
 _LEAST_USES, _LEAST_USES_OF_CHANGING = {2: 3 * LANES // 2, 4: 24}, 128
 _CACHED_BYTES = 1 << 18  # of an item's transformed input
 _MOST_BLOCKS = 54  # of an item
-_LEAST_BLOCKS = _MOST_BLOCKS * LANES // 16  # with fewer, reading large filters again would dominate
+_LEAST_BLOCKS = max(24, _MOST_BLOCKS * LANES // 16)  # with fewer, reading large filters again would dominate
 
 
 def block_side(x: Tensor, w: Tensor, window: Window, rivals_bfloat16: bool) -> int | None:

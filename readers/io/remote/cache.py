@@ -89,8 +89,7 @@ def _existing(path: Path, size: int) -> IO[bytes] | None:
         return None
     if _locked(file.fileno(), path, fcntl.LOCK_SH):
         status = os.fstat(file.fileno())
-        if status.st_size == size and durability.is_sound(status):
-            durability.sync_if_due(file.fileno(), status)
+        if status.st_size == size and durability.is_sound(status) and durability.sync_if_due(file.fileno(), status):
             os.utime(file.fileno(), ns=(time.time_ns(), status.st_mtime_ns))
             return file
         path.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """Errors, stalls, cuts and changes on the way never become data, and the cache stays within its bound."""
 
 import contextlib
+import errno
 import gc
 import itertools
 import json
@@ -12,6 +13,7 @@ import threading
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -47,7 +49,23 @@ def restart(monkeypatch):
     monkeypatch.setattr(durability, "_boot_tag", lambda: other)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems sync each download at once")
+@pytest.fixture
+def synced_late(monkeypatch):
+    if sys.platform != "linux":
+        pytest.skip("other systems sync each download at once")
+    monkeypatch.setattr(durability, "is_local", lambda descriptor: True)
+    monkeypatch.setattr(durability, "_unsynced", deque())
+
+
+@pytest.mark.usefixtures("synced_late")
+def test_a_download_that_the_disk_has_failed_to_take_is_fetched_again(web, monkeypatch):
+    (file := remote_file(web, b"first")).downloaded().close()
+    monkeypatch.setattr(durability, "_WRITTEN_BACK_SECONDS", -1)
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=[OSError(errno.EIO, "failed"), None, None]))
+    assert file.read_range(0, 5) == b"first" and len(web.server.sent) == 2
+
+
+@pytest.mark.usefixtures("synced_late")
 def test_a_download_that_may_not_have_reached_the_disk_is_not_read_after_a_restart(web, only_loopback, monkeypatch):
     url = web.shards([10])
     assert read(url) == read(url) == list(range(10)) and len(web.server.sent) == 1
@@ -59,11 +77,11 @@ def test_a_download_that_may_not_have_reached_the_disk_is_not_read_after_a_resta
     assert read(url) == list(range(10)) and len(web.server.sent) == 2
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems sync each download at once")
-@pytest.mark.parametrize("later", ["reuse", "another download", "nothing, on a system with no boot id"])
+@pytest.mark.usefixtures("synced_late")
+@pytest.mark.parametrize("later", ["reuse", "another download", "nothing, with no boot id", "nothing, on NFS"])
 def test_a_download_is_synced_later_and_then_outlasts_a_restart(web, monkeypatch, later):
-    monkeypatch.setattr(durability, "_unsynced", deque())
     with monkeypatch.context() as patch:
+        patch.setattr(durability, "is_local", lambda descriptor: "NFS" not in later)
         if "boot id" in later:
             patch.setattr(durability, "_boot_tag", lambda: None)
         (file := remote_file(web, b"first")).downloaded().close()
