@@ -31,6 +31,7 @@ from blobflow.runtime.jit.emitter import (
     minimum,
     prefetch,
     select,
+    split,
     store,
     vectors,
 )
@@ -205,13 +206,16 @@ def _reduce_segments(
     return y.reshape(-1, *x.shape[1:])  # type: ignore[no-any-return]
 
 
+_VECTORS_IN_A_PASS = range(4 if LANES == 16 else 8, 0, -1)
+
+
 @dataclass(frozen=True)
 class _Segments(Producer):
     method: str
 
     def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
         rows, offsets, *given = inputs
-        count = next(count for count in (4, 3, 2, 1) if rows.shape[1] > (count - 1) * LANES)  # of vectors in a pass
+        count = next(count for count in _VECTORS_IN_A_PASS if rows.shape[1] > (count - 1) * LANES)
         work = 2 * MOVE_WORK * ((given[0] if given else rows).shape[0] + offsets.size) * (rows.shape[1] + 4)
         arguments = rows, offsets, given, epilogue.arguments
         variant = self.method, count, bool(rows.shape[1] <= count * LANES), epilogue.variant
@@ -225,8 +229,8 @@ def _reduce(frame: Value, first: Value, stop: Value, arguments: Any, variant: An
     fixed_masks = [*[None] * (count - 1), first_lanes(rows.shape[1] - (count - 1) * LANES, LANES)]
 
     def passes() -> Iterator[tuple[Value, Sequence[Mask]]]:
-        for left in loop(0, rows.shape[1], count * LANES):
-            yield left, [first_lanes(rows.shape[1] - left - i * LANES, LANES) for i in range(count)]
+        for left, mask in vectors(0, rows.shape[1], count * LANES):
+            yield left, [None] * count if mask is None else split(mask, LANES)
 
     def picked(position: Value) -> Value:
         index = load(given[0].address + position * given[0].dtype.itemsize, given[0].dtype).astype(INT64)
