@@ -4,7 +4,8 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from ctypes import CFUNCTYPE, c_char_p, c_int64, py_object
+from ctypes import CFUNCTYPE, c_int64, c_void_p, py_object
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,8 @@ _OUT_OF_MEMORY = -1 << 63
 class HostKernel:
     """Compiles `write(*variant, *arguments)` for each combination of dtypes and ranks that it is called with.
 
-    `write` gets a Pointer for an ndarray, a Value for an int, and the address of a bytes object. A call releases the
-    GIL, and returns the int64 that `write` does, or 0.
+    `write` gets a Pointer for an ndarray, a Value for an int, and the address of bytes or a C array. A call
+    releases the GIL, and returns the int64 that `write` does, or 0.
     """
 
     def __init__(self, write: Callable[..., Value | None], *variant: Hashable) -> None:
@@ -45,7 +46,7 @@ class HostKernel:
             return self._write(*self._variant, *arguments)
 
         address = compiled(self._write, len(kinds), body, (self._variant, arrays))
-        types = (py_object if isinstance(x, tuple) else c_char_p if x is bytes else c_int64 for x in kinds)
+        types = (py_object if isinstance(x, tuple) else c_int64 if issubclass(x, Integral) else c_void_p for x in kinds)
         return CFUNCTYPE(c_int64, *types)(address)
 
 
