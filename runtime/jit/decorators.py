@@ -27,6 +27,12 @@ def jit(function: F, nogil: bool = True) -> F:
     return cast(F, compiled)
 
 
+def unrolled(function: F) -> F:
+    """Like `jit`, for a kernel whose time is in very short loops, and for which no first batch waits."""
+    vars(function)["unrolls"] = True
+    return jit(function)
+
+
 def inlined(function: F) -> F:
     """For the small helpers of a `jit` function. Python cannot call them."""
     return cast(F, numba_internals.Helper(function))

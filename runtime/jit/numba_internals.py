@@ -113,16 +113,18 @@ class Helper(registry.CPUDispatcher):  # type: ignore[misc]
 
 
 class _KernelLibrary(JITCodeLibrary):  # type: ignore[misc]
-    """Optimizes once: Numba's two earlier rounds prune reference counts, which kernels do not have. Loops are not
-    unrolled, which takes a quarter of LLVM's time and gains a parser nothing.
+    """Optimizes once: Numba's two earlier rounds prune reference counts, which kernels do not have. Loops are
+    unrolled only on request, since that takes a quarter of LLVM's time and gains most parsers nothing.
     """
+
+    unrolls = False
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
 
     def _optimize_final_module(self) -> None:
         options = binding.create_pipeline_tuning_options(speed_level=min(numba.config.OPT, 2))
-        options.loop_unrolling = options.loop_interleaving = False
+        options.loop_unrolling, options.loop_interleaving = self.unrolls, False
         builder = binding.create_pass_builder(self._codegen._tm, options)
         builder.getModulePassManager().run(self._final_module, builder)
 
@@ -173,6 +175,7 @@ class _Compiler(Compiler):  # type: ignore[misc]
         state.flags.no_compile = state.flags.forceinline
         library = _HelperLibrary if state.flags.forceinline else _KernelLibrary
         state.library = library(state.targetctx.codegen(), state.func_id.func_qualname)
+        state.library.unrolls = vars(state.func_id.func).get("unrolls", False)
         state.library.enable_object_caching()
         (pipeline,) = super().define_pipelines()
         pipeline.passes = [entry for entry in pipeline.passes if entry[0].name() not in _IDLE_PASSES]

@@ -22,7 +22,7 @@ from blobflow.readers.formats.parsing.piece_kernels import (
     note_list,
 )
 from blobflow.readers.formats.parsing.wire_kernels import BYTES, FIXED32, VARINT, byte, field
-from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.decorators import inlined, unrolled
 from blobflow.runtime.jit.memory_kernels import array_at, load_ends
 
 IMAGE, LABEL, SECOND_ARRAY = range(3)  # a field's mode
@@ -93,7 +93,7 @@ def _locate(address: int, size: int, table: Any, pieces: Any, row: int) -> bool:
     return True
 
 
-@jit
+@unrolled
 def locate(
     addresses: Any, sizes: Any, table: Any, names: Any, slots: Any, absent: Any, pieces: Any, first: int, stop: int
 ) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.readers.formats.parsing.wire_kernels import BYTES, byte, field, packed_varints, store_integer
-from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.decorators import inlined, jit, unrolled
 from blobflow.runtime.jit.memory_kernels import array_at, copy, prefetch
 
 # Of a piece. Its shape follows from SHAPE on.
@@ -217,7 +217,7 @@ def gather(table: Any, pieces: Any, offsets: Any, targets: Any, places: Any, fir
     return has_lists
 
 
-@jit
+@unrolled
 def gather_lists(table: Any, pieces: Any, offsets: Any, targets: Any, first: int, stop: int) -> int:
     """Decodes the pieces that `gather` left. Returns `stop`, or a row whose bytes are no longer what was noted."""
     for row in range(first, stop):
