@@ -18,7 +18,7 @@ from support.databases import declare, reading, write
 from support.images import encoded, picture
 from support.nets import net, op
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")]
 
 ROOT = Path(__file__).parents[2]
 PADDLE = ROOT / "tests" / "data" / "paddle"

@@ -14,6 +14,8 @@ from support.data_sets import example, saved
 
 torch = pytest.importorskip("torch")
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "data_parallel.py"
 # In batches of 32, one rank's 320 training records make 10 and the other's 321 make 11.

@@ -78,6 +78,7 @@ def fan(length):
     return [*parts, op("Sum", " ".join(part.output[0] for part in parts), "y")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ops", [chain, fan])
 def test_ten_thousand_operators_take_ten_times_the_calls_of_a_thousand(ops):
     def calls(length):
